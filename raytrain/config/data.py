@@ -1,0 +1,47 @@
+"""The `data` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from raytrain.config.chunk import ChunkConfig
+from raytrain.config.section import Positive, Section
+from raytrain.config.source import Source, as_sources
+
+__all__ = ["ChunkConfig", "DataConfig", "Source"]
+
+
+class DataConfig(Section):
+    train: Annotated[list[Source], BeforeValidator(as_sources), Field(min_length=1)]
+    """A source, or a list of them."""
+    valid: Annotated[list[Source], BeforeValidator(as_sources)] = []
+    """The validation set, given like `train`."""
+    batch_size: Positive
+    """Rows per optimizer step, over all workers together."""
+    micro_batch_size: Positive | None = None
+    """Rows per forward pass. Default: a worker's whole share."""
+    chunk: ChunkConfig | None = None
+    """How records are cut. Absent: whole sequences, padded and grouped by length."""
+    valid_chunk: Literal["same", "whole"] | ChunkConfig = "same"
+    """How validation records are cut: as in training, not at all, or by a chunk section of their own."""
+    shuffle_window: Positive = 64
+    """Steps over which a record's chunks are spread. Larger mixes better; smaller opens each record less often."""
+    group_by: str | None = None
+    """A column whose values never share a batch."""
+    epoch_records: Positive | None = None
+    """Records in an epoch. The next epoch goes on through the corpus."""
+    epoch_steps: Positive | None = None
+    """Steps in an epoch. The next epoch goes on through the corpus."""
+    sample_rate: Positive | None = None
+    """Resample all audio to this rate. Absent: mixed rates are an error."""
+    allow_commands: bool = False
+    """Run the shell commands in a `wav.scp`."""
+    bad_records: Literal["error", "skip"] = "error"
+    """What to do with a record that cannot be read or used."""
+    cache: str | None = None
+    """Folder for indexes and prepared records. Default: `~/.cache/raytrain`, or `cache` in `output` on a cluster."""
+
+    def chunking(self, training: bool) -> ChunkConfig | None:
+        """The chunk section in force, or None for whole sequences."""
+        choice: Any = "same" if training else self.valid_chunk
+        return self.chunk if choice == "same" else None if choice == "whole" else choice

@@ -1,0 +1,122 @@
+"""The whole config."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, WithJsonSchema, field_validator, model_validator
+
+from raytrain.config.cluster import ClusterConfig
+from raytrain.config.criterion import Criterion
+from raytrain.config.data import DataConfig
+from raytrain.config.loading import Overrides, native_values, read_config
+from raytrain.config.messages import explain
+from raytrain.config.section import Count, OneOrMany, Section
+from raytrain.config.sweep import SweepConfig
+from raytrain.config.train import CheckpointConfig, HookConfig, TrainConfig
+from raytrain.config.values import apply_overrides, resolve_paths
+from raytrain.config.yaml_text import plain_data
+from raytrain.errors import InputError
+from raytrain.files import Location
+
+
+class Config(Section):
+    """Everything that defines a run, with every path absolute.
+
+    >>> Config.load("digits.yaml", ["train.epochs=3"]).train.epochs
+    3
+    """
+
+    task: Annotated[str | type, WithJsonSchema({"type": "string"})]
+    """`file.py:Class`, `module:Class` or a registered name; in Python also the class itself."""
+    options: dict[str, Any] = {}
+    """The task's own settings, as its `self.options`."""
+    output: str
+    """The run folder."""
+    seed: Count = 0
+    """Decides the starting weights, the order of the data and every random draw."""
+    data: DataConfig
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    hooks: Annotated[list[HookConfig], OneOrMany] = []
+    """Hooks beside the default ones."""
+    sweep: SweepConfig | None = None
+    """What `raytrain sweep` searches; `raytrain train` does not use it."""
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], overrides: Overrides = ()) -> Self:
+        """Read a YAML or JSON file. `overrides` are `key=value` texts, or a mapping from dotted keys to values."""
+        location = Location.of(path)
+        return cls._checked(read_config(location, overrides), location.name)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], overrides: Overrides = ()) -> Self:
+        """Like `load`, with paths relative to the working directory."""
+        return cls._checked(native_values(values, Location.of("."), overrides), "config")
+
+    @classmethod
+    def of(cls, config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> Config:
+        """A checked Config of its own from a path, a mapping or a Config."""
+        if isinstance(config, Config):
+            return config.override({})
+        return cls.from_dict(config) if isinstance(config, Mapping) else cls.load(config)
+
+    def override(self, overrides: Overrides) -> Self:
+        """A copy with some keys changed."""
+        return self._checked(apply_overrides(_values(self), overrides), "config")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, as in a run's config.yaml. A class becomes a reference, any other object its type's name."""
+        return plain_data(_values(self))
+
+    @property
+    def criteria(self) -> list[Criterion]:
+        """`checkpoint.best`, or its default."""
+        default = "valid.loss:min" if self.data.valid else "train.loss:min"
+        return [Criterion.parse(text) for text in dict.fromkeys(self.checkpoint.best or [default])]
+
+    @classmethod
+    def _checked(cls, values: dict[str, Any], where: str) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(explain(error, cls, where)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _absolute_paths(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        # A section's name with nothing under it is null in YAML.
+        sections = ("options", "train", "checkpoint", "cluster")
+        present = {key: value for key, value in values.items() if value is not None or key not in sections}
+        return resolve_paths(present, Location.of("."))
+
+    @field_validator("output", mode="before")
+    @classmethod
+    def _absolute_output(cls, output: Any) -> Any:
+        return str(Location.of(output)) if output and isinstance(output, str | os.PathLike) else output or None
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.train.exact and self.data.micro_batch_size is None:
+            raise ValueError("train.exact needs data.micro_batch_size, so that every worker count sums the same parts")
+        modes: dict[str, str] = {}
+        for criterion in self.criteria:
+            if criterion.phase != "train" and not self.data.valid:
+                raise ValueError(f"checkpoint.best: {criterion} needs data.valid; give one, or rank by train.loss:min")
+            if modes.setdefault(criterion.name, criterion.mode) != criterion.mode:
+                raise ValueError(f"checkpoint.best has {criterion.name} with both min and max; keep one")
+        return self
+
+
+def _values(value: Any) -> Any:
+    """Like `model_dump`, but tables, datasets and classes stay the objects that they are."""
+    if isinstance(value, Section):
+        return {key: _values(item) for key, item in value}
+    if type(value) is dict:
+        return {key: _values(item) for key, item in value.items()}
+    return [_values(item) for item in value] if type(value) is list else value

@@ -1,0 +1,28 @@
+"""What every section of the config shares."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Section(BaseModel):
+    """Refuses unknown keys. The text under each key is its entry in the JSON Schema and in docs/config.md."""
+
+    model_config = ConfigDict(
+        extra="forbid", validate_assignment=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a whole number, not {str(value).lower()}")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+Positive = Annotated[int, Field(gt=0), BeforeValidator(_refuse_bool)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)]
+OneOrMany = BeforeValidator(_listed)

@@ -1,0 +1,136 @@
+"""The `train` and `checkpoint` sections, and the entries of `hooks`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from raytrain.config.criterion import CriterionText
+from raytrain.config.section import OneOrMany, Positive, Section
+
+DEFAULT_EPOCHS = 10
+
+
+class Named(Section):
+    """A name, with any other keys passed on as arguments. A bare name stands for `{name: ...}`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class ParameterGroup(Named):
+    match: Annotated[list[str], OneOrMany, Field(min_length=1)]
+    """Name prefixes or globs, such as `encoder` or `*.bias`. Other keys override the optimizer's."""
+
+
+class OptimizerConfig(Named):
+    name: str = "adamw"
+    """A class in `torch.optim`, in any letter case. Other keys are its arguments."""
+    lr: Annotated[float, Field(ge=0)] = 1e-3
+    """The learning rate."""
+    groups: list[ParameterGroup] = []
+    """Parameters with settings of their own. The first group that matches takes a parameter."""
+
+
+class SchedulerConfig(Named):
+    name: str
+    """`warmuplr`, `warmup_cosine` or a class in `torch.optim.lr_scheduler`. Other keys are its arguments."""
+    interval: Literal["step", "epoch"] | None = None
+    """When it moves. Default: each step for warm-ups and cycles, each epoch for the others."""
+    metric: CriterionText | None = None
+    """The score that `ReduceLROnPlateau` watches. Default: the first of `checkpoint.best`."""
+
+
+class InitConfig(Section):
+    path: str
+    """A `.pth` or `.safetensors` file."""
+    source: str = ""
+    """Take only the file's keys under this prefix."""
+    target: str = ""
+    """Load them under this prefix of the model."""
+    exclude: Annotated[list[str], OneOrMany] = []
+    """Prefixes of the file's keys to leave out."""
+    ignore_mismatch: bool = False
+    """Leave out keys that the model lacks or has in another shape, instead of refusing the file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class TrainConfig(Section):
+    epochs: Positive | None = None
+    """Epochs to train. Default: 10, or as many as `steps` needs."""
+    steps: Positive | None = None
+    """End after this many optimizer steps, also in the middle of an epoch."""
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    """The optimizer, unless the task builds one."""
+    scheduler: SchedulerConfig | None = None
+    """The learning-rate schedule, unless the task builds one."""
+    valid_every: Positive = 1
+    """Validate every this many epochs, and after the last."""
+    clip_norm: Annotated[float, Field(gt=0)] | None = None
+    """Clip the gradient to this 2-norm."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """`bf16` and `fp16` run the forward pass under autocast; `fp16` also scales the loss."""
+    compile: bool | dict[str, Any] = False
+    """Compile the model; a mapping gives `torch.compile`'s arguments."""
+    strategy: Literal["ddp", "fsdp2"] = "ddp"
+    """`ddp` keeps a copy of the model on each worker; `fsdp2` shards it."""
+    shard: Annotated[list[str], OneOrMany] = []
+    """Modules that FSDP2 gathers one at a time, by class name, name or glob. Default: each ModuleList's entries."""
+    sync_batchnorm: bool = False
+    """Take BatchNorm's statistics over all workers. Needs GPUs."""
+    activation_checkpointing: Annotated[list[str], OneOrMany] = []
+    """Modules whose activations are computed again in the backward pass, by class name, name or glob."""
+    init: Annotated[list[InitConfig], OneOrMany] = []
+    """Starting weights, loaded in order."""
+    freeze: Annotated[list[str], OneOrMany] = []
+    """Name prefixes of parameters that are not trained."""
+    exact: bool = False
+    """The same bits on any number of workers. Needs `data.micro_batch_size`."""
+    threads: Positive | None = None
+    """Torch's threads in each worker. Default: what the run began with; 1 with `exact`."""
+
+    @property
+    def last_epoch(self) -> int | None:
+        """None where only `steps` ends the run."""
+        return self.epochs or (None if self.steps else DEFAULT_EPOCHS)
+
+    @model_validator(mode="after")
+    def _exact_excludes(self) -> Self:
+        if self.exact and self.strategy == "fsdp2":
+            raise ValueError("exact cannot be used with strategy: fsdp2, whose sums depend on the number of workers")
+        if self.exact and self.sync_batchnorm:
+            raise ValueError("exact cannot be used with sync_batchnorm, which depends on the number of workers")
+        return self
+
+
+class CheckpointConfig(Section):
+    best: Annotated[list[CriterionText], OneOrMany] = []
+    """Criteria that rank the epochs. Default: `valid.loss:min`, or `train.loss:min` without a validation set."""
+    nbest: Annotated[list[Positive], OneOrMany, Field(min_length=1)] = [10]
+    """How many of the best epochs each average takes."""
+    keep: Literal["nbest", "all"] = "nbest"
+    """`nbest` keeps the weights of each criterion's best epochs and of the latest; `all` keeps every epoch's."""
+    every_epochs: Positive = 1
+    """Save weights and a checkpoint every this many epochs, and after the last. Only saved epochs are ranked."""
+    every_steps: Positive | None = None
+    """Also save a checkpoint every this many steps."""
+    every_seconds: Annotated[float, Field(gt=0)] | None = 600.0
+    """Also save a checkpoint when this many seconds have passed since the last."""
+
+
+class HookConfig(Named):
+    name: str
+    """A built-in hook, `file.py:Class` or `module:Class`. Other keys are its arguments."""
+    priority: int | str | None = None
+    """0 to 100, or a name such as `LOW`, in place of the hook's own."""

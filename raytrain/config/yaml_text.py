@@ -1,0 +1,109 @@
+"""YAML as configs need it: `1e-3` is a number, a key may not repeat, and size is bounded."""
+
+import os
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import yaml
+
+from raytrain.errors import InputError
+from raytrain.references import reference_to
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 200_000  # with every alias written out
+_FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value if id(node) not in self.merged else ():
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        self.merged.add(id(node))  # from here on it also holds the keys that `<<` brought, which may repeat
+        super().flatten_mapping(node)
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.merged: set[int] = set()
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+for _cls in (_Loader, _Dumper):
+    _cls.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+.0123456789"))
+# A date, such as a folder named 2025-01-31, stays text.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+
+
+def parse_yaml(text: str, where: str) -> Any:
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{where}: a config may be {MAX_BYTES >> 20} MiB at most")
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids
+    try:
+        _check_size(text, where)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cure = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{where}{line}: not valid YAML: {error.problem}{cure}") from None
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{where}: not valid YAML: {error}") from None
+
+
+def dump_yaml(values: Any) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def plain_data(value: Any) -> Any:
+    """`value` as YAML and JSON can hold it."""
+    if isinstance(value, Mapping):
+        return {plain_data(key): plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_data(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, type):
+        return reference_to(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value).__module__ == "numpy":
+        return value.tolist()
+    return f"<{type(value).__name__} given in Python>"
+
+
+def _check_size(text: str, where: str) -> None:
+    """Count from the parser's events, before anything is built: a few aliases can stand for billions of values."""
+    values = 0
+    open_nodes: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in open_nodes):
+                raise InputError(f"{where}: the alias *{event.anchor} stands inside its own anchor")
+            values += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_nodes.pop()
+            sizes[anchor] = values - start
+        else:
+            values += 1
+        if len(open_nodes) > MAX_DEPTH:
+            raise InputError(f"{where}: a config may be nested {MAX_DEPTH} levels deep at most")
+        if values > MAX_VALUES:
+            raise InputError(f"{where}: a config may hold {MAX_VALUES:,} values at most, counting each use of an alias")

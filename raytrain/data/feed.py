@@ -1,0 +1,46 @@
+"""What the loop asks of the data, and what it gets."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Span:
+    """Steps `start` to `stop` (exclusive, from 0) of one epoch (from 1) of training, or of validation."""
+
+    training: bool
+    epoch: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """The slots of each global batch that one worker takes, in whole `unit`s of rows."""
+
+    rank: int = 0
+    world_size: int = 1
+    unit: int = 1
+
+    def slots(self, rows: int) -> range:
+        """Consecutive slots of a batch of `rows`. The first workers take the remainder; the last may get none."""
+        each, extra = divmod(-(-rows // self.unit), self.world_size)
+        first = self.rank * each + min(self.rank, extra)
+        stop = first + each + (self.rank < extra)
+        return range(min(first * self.unit, rows), min(stop * self.unit, rows))
+
+
+class Batch(NamedTuple):
+    """One worker's share of one global batch."""
+
+    step: int  # within its epoch, from 0
+    rows: int  # of the global batch
+    slots: range  # which of them these are
+    # Each value has one entry per slot: a writable array that shares memory with no other batch, or a list (text).
+    # Arrays are padded to the global batch's width. There are no fields where there are no slots.
+    fields: dict[str, Any]
+
+
+# Yields one Batch for every step of every span, in order. Closing it ends any reading ahead.
+Feed = Callable[[Sequence[Span], Share], Generator[Batch, None, None]]

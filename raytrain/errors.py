@@ -1,0 +1,30 @@
+"""The ways a command can fail, one class for each exit status."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A wrong config, file or argument. The message names the thing, the place and the cure. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that failed, with a message that is complete without a traceback. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run that saved and stopped because of a signal. Exit status 128 + `signum`."""
+
+    def __init__(self, message: str, signum: int = signal.SIGINT) -> None:
+        super().__init__(message)
+        self.signum = signum
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of an error message about a misspelt name: the nearest known one, or else all of them."""
+    names = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    if nearest:
+        return f"did you mean '{names[nearest[0]]}'?"
+    return f"the choices are {', '.join(sorted(names.values()))}" if names else "there are none"

@@ -1,0 +1,92 @@
+"""Hooks observe the loop, log, and ask it to save or stop."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raytrain.loop.run import Run
+
+
+class Priority(IntEnum):
+    """Hooks run from the lowest number to the highest, and in the order given where numbers tie."""
+
+    HIGHEST = 0
+    VERY_HIGH = 10
+    HIGH = 30
+    ABOVE_NORMAL = 40
+    NORMAL = 50
+    BELOW_NORMAL = 60
+    LOW = 70
+    VERY_LOW = 90
+    LOWEST = 100
+
+
+class Hook:
+    """Override the stages that you need. Each gets the `Run`, on every worker unless `main_only` is set.
+
+    >>> class StopWhenGood(Hook):
+    ...     def after_val_epoch(self, run):
+    ...         if run.metrics["valid.acc"] > 0.99:
+    ...             run.stop()
+    """
+
+    priority: int = Priority.NORMAL
+    main_only: bool = False
+    """Run on the main worker alone."""
+    name: str | None = None
+    """What the hook's state is saved under. Default: the name of its class."""
+    replicated: bool = False
+    """The state is the same on all workers, so only the main worker's is saved."""
+    variant: str | None = None
+    """Names a second set of weights, which `swapped` puts in the model. It is validated and saved each epoch too."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume restores: tensors, numbers, text and None, in lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave. A resume calls this before `before_run`, and again after it."""
+
+    def swapped(self, run: Run) -> AbstractContextManager[None]:
+        """For a hook with a `variant`: the model holds those weights inside this context."""
+        raise NotImplementedError
+
+    def before_run(self, run: Run) -> None:
+        """Each time the loop starts, resumes included."""
+
+    def after_run(self, run: Run) -> None:
+        """When the loop ends without an error, interruptions included (see `run.interrupted`)."""
+
+    def before_train_epoch(self, run: Run) -> None: ...
+
+    def after_train_epoch(self, run: Run) -> None:
+        """`run.metrics` holds `train.*`."""
+
+    def before_train_iter(self, run: Run) -> None: ...
+
+    def after_train_iter(self, run: Run) -> None:
+        """After one optimizer step, which `run.step` already counts."""
+
+    def before_val_epoch(self, run: Run) -> None: ...
+
+    def after_val_epoch(self, run: Run) -> None:
+        """`run.metrics` holds `valid.*` too."""
+
+    def before_val_iter(self, run: Run) -> None: ...
+
+    def after_val_iter(self, run: Run) -> None: ...
+
+    def after_epoch(self, run: Run) -> None:
+        """After training and any validation; `run.history` ends with this epoch."""
+
+    def before_checkpoint(self, run: Run) -> None:
+        """Before the state is copied: the moment to flush what must not fall behind the checkpoint."""
+
+    def after_checkpoint(self, run: Run) -> None:
+        """After the state is copied. It is written in the background; `run.writer.wait()` waits for that."""
+
+    def on_exception(self, run: Run) -> None:
+        """On the worker that raised `run.exception`, which is raised again afterwards."""

@@ -1,0 +1,36 @@
+"""Text files in the encodings that editors and spreadsheets save."""
+
+import codecs
+
+from raytrain.errors import InputError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode_text(raw: bytes, where: str) -> str:
+    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, and end every line with `\\n`. `where` names the file in errors."""
+    for encoding in _likely_encodings(raw):
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{where}: not a text file in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+
+
+def _likely_encodings(raw: bytes) -> tuple[str, ...]:
+    for mark, encoding in _MARKS:
+        if raw.startswith(mark):
+            return (encoding,)
+    head = raw[:4096]
+    if head.count(0) > len(head) // 4:
+        return ("utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be",)
+    return ("utf-8", "cp1252")
