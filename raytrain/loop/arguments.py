@@ -1,0 +1,45 @@
+"""Classes that a config names, and the arguments that it gives them."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from raytrain.errors import InputError, suggest
+
+
+def find_class(name: str, classes: Mapping[str, type], key: str) -> type:
+    """Letter case, underscores and hyphens do not matter. `key` is the config section, for errors."""
+    for known, cls in classes.items():
+        if _folded(known) == _folded(name):
+            return cls
+    raise InputError(f"{key}.name: '{name}' is unknown; {suggest(name, classes)}")
+
+
+def check_arguments(
+    cls: Callable[..., Any], arguments: Collection[str], key: str, supplied: Collection[str] = ()
+) -> None:
+    """Refuse arguments that `cls` does not take, and name those it lacks. `supplied` are not the config's to give."""
+    parameters = {name: each for name, each in inspect.signature(cls).parameters.items() if name not in supplied}
+    for name in arguments:
+        if name not in parameters:
+            raise InputError(f"{key}.{name}: {cls.__name__} has no such argument; {suggest(name, parameters)}")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise InputError(f"{key}.{name}: {cls.__name__} needs this argument")
+
+
+@contextmanager
+def refusing_values(cls: type, arguments: Mapping[str, Any], key: str) -> Iterator[None]:
+    """Turn a constructor's complaint about a value into an InputError that shows the values."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        given = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+        raise InputError(f"{key}: {cls.__name__}({given}) does not work: {error}") from None
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
