@@ -1,9 +1,14 @@
 """From a file or a mapping, in any layout and with any base files, to the native schema's values."""
 
+import os
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
-from raytrain.config.values import apply_overrides, merge, resolve_paths
+from raytrain.config import espnet, paddlex
+from raytrain.config.paddlex import Action
+from raytrain.config.translation import DEFAULT, Layer, Setting, Translation
+from raytrain.config.values import apply_overrides, merge, parse_overrides, resolve_paths
 from raytrain.config.yaml_text import MAX_BYTES, parse_yaml
 from raytrain.errors import InputError
 from raytrain.files import Location
@@ -13,25 +18,103 @@ Overrides = Iterable[str] | Mapping[str, Any]
 MAX_BASES = 16
 
 
-def read_config(file: Location, overrides: Overrides = (), chain: tuple[Location, ...] = ()) -> dict[str, Any]:
-    """`chain` holds the files that inherit from this one."""
+def read_config(file: Location, overrides: Overrides = ()) -> dict[str, Any]:
+    return _native(_file_layers(file, ()), parse_overrides(overrides))
+
+
+def native_values(values: Mapping[str, Any], folder: Location, overrides: Overrides = ()) -> dict[str, Any]:
+    """Paths in `values` are relative to `folder`. Those in `overrides` are left for the working directory."""
+    return _native(_layers(values, folder, "config", ()), parse_overrides(overrides))
+
+
+def requested_action(path: str | os.PathLike[str], overrides: Overrides = ()) -> Action:
+    """What `raytrain train` is to do with this file: a PaddleX file's `Global.mode` may name another command."""
+    files = _file_layers(Location.of(path), ())
+    if _layout(files) is not paddlex:
+        return Action()
+    return paddlex.action(_gather(paddlex, files, parse_overrides(overrides)))
+
+
+def _file_layers(file: Location, chain: tuple[Location, ...]) -> list[Layer]:
+    """The file's bases, then the file. `chain` holds the files that inherit from this one."""
     if file in chain or len(chain) > MAX_BASES:
         names = " -> ".join(each.name for each in (*chain, file))
         raise InputError(f"base files go in a circle, or more than {MAX_BASES} deep: {names}")
-    return native_values(read_mapping(file), file.parent, overrides, (*chain, file))
+    return _layers(read_mapping(file), file.parent, file.name, (*chain, file))
 
 
-def native_values(
-    values: Mapping[str, Any], folder: Location, overrides: Overrides = (), chain: tuple[Location, ...] = ()
-) -> dict[str, Any]:
-    """Paths in `values` are relative to `folder`. Those in `overrides` are left for the working directory."""
+def _layers(values: Mapping[str, Any], folder: Location, name: str, chain: tuple[Location, ...]) -> list[Layer]:
     own = resolve_paths(values, folder)
     base = own.pop("base", None)
-    if base is not None:
-        if not isinstance(base, str):
-            raise InputError("base: must be the path of one config file")
-        own = merge(read_config(folder / base, (), chain), own)
-    return apply_overrides(own, overrides)
+    if base is not None and not isinstance(base, str | os.PathLike):
+        raise InputError(f"{name}: base: must be the path of one config file")
+    return [*(_file_layers(folder / os.fspath(base), chain) if base else []), Layer(own, folder, name)]
+
+
+def _layout(files: list[Layer]) -> ModuleType | None:
+    return next((layout for layout in (paddlex, espnet) if any(layout.recognises(each.values) for each in files)), None)
+
+
+def _native(files: list[Layer], overrides: dict[str, Any]) -> dict[str, Any]:
+    layout = _layout(files)
+    if layout is None:
+        return _stack(files, overrides, [])
+    if layout is paddlex and (base := _gather(layout, files, overrides).path(paddlex.BASE_KEY)):
+        files = [*_file_layers(Location.of(base), ()), *files]
+    translation = _gather(layout, files, overrides)
+    layout.translate(translation)
+    translation.warn(files[-1].name)
+    native_files, native_overrides = _part(layout, files, overrides, foreign=False)
+    values = _stack(native_files, native_overrides, translation.settings)
+    given = [*(each.values for each in files), [key.partition(".")[0] for key in overrides]]
+    hooks_layer = max((at for at, keys in enumerate(given) if "hooks" in keys), default=DEFAULT)
+    return {**values, "hooks": _with_hooks(values.get("hooks"), hooks_layer, translation.hooks)}
+
+
+def _part(
+    layout: ModuleType, files: list[Layer], overrides: dict[str, Any], foreign: bool
+) -> tuple[list[Layer], dict[str, Any]]:
+    """The layout's own keys of each layer, or else the native ones."""
+    return [
+        Layer({key: value for key, value in each.values.items() if layout.owns(key) == foreign}, each.folder, each.name)
+        for each in files
+    ], {key: value for key, value in overrides.items() if layout.owns(key.partition(".")[0]) == foreign}
+
+
+def _gather(layout: ModuleType, files: list[Layer], overrides: dict[str, Any]) -> Translation:
+    own_files, own_overrides = _part(layout, files, overrides, foreign=True)
+    layers = [*own_files, Layer(apply_overrides({}, own_overrides), Location.of("."), "-o")]
+    origins = {key: at for at, layer in enumerate(layers) for key in layout.flatten(layer.values)}
+    values = layout.flatten(_stack(own_files, own_overrides, []))
+    return Translation(values, origins, layers, _stack(*_part(layout, files, overrides, foreign=False), []))
+
+
+def _stack(files: list[Layer], overrides: dict[str, Any], settings: list[Setting]) -> dict[str, Any]:
+    """Each layer over the ones before. Within a layer, native keys win over what was translated."""
+    values: dict[str, Any] = {}
+    for at in range(DEFAULT, len(files) + 1):
+        for setting in (each for each in settings if each.layer == at):
+            if setting.key == "options":
+                values = merge(values, {"options": setting.value})
+            else:
+                values = apply_overrides(values, {setting.key: setting.value})
+        if 0 <= at < len(files):
+            values = merge(values, files[at].values)
+    return apply_overrides(values, overrides)
+
+
+def _with_hooks(native: Any, native_layer: int, translated: list[Setting]) -> list[Any]:
+    """The native hooks and the translated ones, with one entry where both name the same hook."""
+    listed = [] if native is None else native if isinstance(native, list | tuple) else [native]
+    hooks = [{"name": each} if isinstance(each, str) else each for each in listed]
+    for hook in translated:
+        same = [at for at, each in enumerate(hooks) if isinstance(each, Mapping) and each.get("name") == hook.key]
+        if not same:
+            hooks.append({"name": hook.key, **hook.value})
+        else:
+            own = hooks[same[0]]
+            hooks[same[0]] = {**own, **hook.value} if hook.layer > native_layer else {**hook.value, **own}
+    return hooks
 
 
 def read_mapping(file: Location) -> dict[str, Any]:

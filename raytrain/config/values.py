@@ -10,19 +10,30 @@ from raytrain.errors import InputError
 from raytrain.files import Location
 from raytrain.references import split_reference
 
-_TEXT_KEYS = ("task", "output", "data.cache")
+NATIVE_KEYS = ("task", "options", "output", "seed", "data", "train", "checkpoint", "cluster", "hooks", "sweep")
+_NAMED = ("train.optimizer", "train.scheduler", "sweep.scheduler", "sweep.search", "hooks")
+_TEXT_KEYS = ("task", "output", "data.cache", "output_dir", "Global.model", "Global.output", "Global.dataset_dir")
 
 
-def merge(base: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` over `base`, mapping by mapping. One with another `name` replaces the base's, arguments and all."""
+def merge(base: Mapping[str, Any], values: Mapping[str, Any], within: str = "") -> dict[str, Any]:
+    """`values` over `base`, mapping by mapping. An optimizer or scheduler of another name replaces the base's whole."""
     merged = dict(base)
     for key, value in values.items():
-        old = merged.get(key)
-        both = isinstance(old, Mapping) and isinstance(value, Mapping)
-        if both and (key == "options" or "name" not in base[key] or value.get("name") in (None, base[key]["name"])):
-            value = merge(base[key], value)
+        old, place = merged.get(key), f"{within}{key}"
+        if place in _NAMED:
+            old, value = ({"name": each} if isinstance(each, str) else each for each in (old, value))
+            if isinstance(old, Mapping) and isinstance(value, Mapping) and _renames(old, value):
+                old = None
+        if value is None and isinstance(old, Mapping) and place in NATIVE_KEYS and place != "sweep":
+            continue  # a section's name with nothing under it
+        if isinstance(old, Mapping) and isinstance(value, Mapping) and not place.startswith("sweep.space."):
+            value = merge(old, value, f"{place}.")
         merged[key] = value
     return merged
+
+
+def _renames(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    return "name" in old and "name" in new and str(old["name"]).lower() != str(new["name"]).lower()
 
 
 def parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,113 @@
+"""What the translators of other trainers' layouts work with."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from raytrain.errors import InputError
+from raytrain.files import Location
+
+DEFAULT = -1  # the layer of a setting that no file made: everything else wins over it
+
+
+class ConfigWarning(UserWarning):
+    """Keys of an ESPnet or PaddleX file that were left out, or that mean something else here."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One file's values, or the overrides. A later layer wins."""
+
+    values: dict[str, Any]
+    folder: Location  # what its paths are relative to
+    name: str
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str  # a native one, dotted
+    value: Any
+    layer: int
+
+
+@dataclass
+class Translation:
+    """A layout's keys going in, and native settings coming out.
+
+    Each setting belongs to the last layer that had a say in it. So `-o train.epochs=3` beats a file's `max_epoch`,
+    and `-o max_epoch=3` beats its `train.epochs`.
+    """
+
+    values: dict[str, Any]
+    origins: dict[str, int]  # for each key, the last layer that gave it
+    layers: Sequence[Layer]
+    native: Mapping[str, Any]  # what the same layers say in native keys
+    settings: list[Setting] = field(default_factory=list)
+    hooks: list[Setting] = field(default_factory=list)  # the key is a hook's name, and the value its arguments
+    notes: list[str] = field(default_factory=list)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def typed(self, key: str, kind: Any, wanted: str, default: Any = None) -> Any:
+        value = self.get(key, default)
+        if value is not None and (not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool)):
+            self.refuse(key, f"should be {wanted}, not {value!r}")
+        return value
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> Any:
+        value = self.get(key, default)
+        if isinstance(value, str) and value.strip().isdecimal():
+            value = int(value)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if value is not None and (type(value) is not int or value < least):
+            self.refuse(key, f"should be a whole number, {least} or more, not {value!r}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> Any:
+        value = self.typed(key, int | float | str, "a number", default)
+        try:
+            return float(value) if isinstance(value, str) else value
+        except ValueError:
+            self.refuse(key, f"should be a number, not {value!r}")
+
+    def flag(self, key: str, default: bool | None = None) -> Any:
+        value = self.get(key, default)
+        spelt = {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
+        if value is not None and spelt is None:
+            self.refuse(key, f"should be true or false, not {value!r}")
+        return spelt
+
+    def path(self, key: str, text: Any = None) -> str | None:
+        """The key's value, or `text` out of it, as an absolute path."""
+        text = self.get(key) if text is None else text
+        return None if text in (None, "") else str(self.layers[self.origins[key]].folder / str(text))
+
+    def native_value(self, key: str) -> Any:
+        value: Any = self.native
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return value
+
+    def set(self, native_key: str, value: Any, *keys: str) -> None:
+        """Give a native key the value that follows from `keys`. None sets nothing."""
+        if value is not None:
+            self.settings.append(Setting(native_key, value, self.layer_of(*keys)))
+
+    def add_hook(self, name: str, arguments: dict[str, Any], *keys: str) -> None:
+        self.hooks.append(Setting(name, arguments, self.layer_of(*keys)))
+
+    def layer_of(self, *keys: str) -> int:
+        return max((self.origins.get(key, DEFAULT) for key in keys), default=DEFAULT)
+
+    def refuse(self, key: str, problem: str) -> NoReturn:
+        raise InputError(f"{self.layers[self.origins.get(key, 0)].name}: {key}: {problem}")
+
+    def warn(self, where: str) -> None:
+        for note in self.notes:
+            warnings.warn(f"{where}: {note}", ConfigWarning, stacklevel=1)
