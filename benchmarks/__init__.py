@@ -1,0 +1,1 @@
+"""Benchmarks of raytrain beside its peers. Run one with `python -m benchmarks.<name>`."""

@@ -1,0 +1,1 @@
+"""Ranking a run's epochs, keeping the best, and averaging them."""

@@ -1,0 +1,201 @@
+"""The `checkpoints/` folder. Each checkpoint is a folder whose manifest, written last, is its commit."""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from raytrain import __version__
+from raytrain.display import Line, Show
+from raytrain.errors import InputError, RunError
+from raytrain.files import Location
+from raytrain.store import atomic
+from raytrain.store.records import to_json
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+STATE = "state.pt"
+_NAME = re.compile(r"([0-9]{6,})-step[0-9]+")
+_SET_ASIDE = ".pruned"
+
+
+class Damaged(RunError):
+    """A checkpoint that is not what its manifest says."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: Location
+    about: dict[str, Any]
+    files: dict[str, dict[str, int]]
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+    def load(self) -> dict[str, Any]:
+        """The state, with its tensors memory-mapped. Changing them does not change the file."""
+        import torch
+
+        from raytrain.store.snapshot import decode
+        from raytrain.store.weights import local_file
+
+        with atomic.storage_errors(self.location, "read"), local_file(self.location / STATE) as path:
+            return decode(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+
+    def verify(self) -> None:
+        for name, expected in self.files.items():
+            tally = _Tally()
+            with atomic.storage_errors(self.location / name, "read"):  # an outage is no reason to give up progress
+                try:
+                    with (self.location / name).open() as file:
+                        while block := file.read(atomic.BLOCK_BYTES):
+                            tally.write(block)
+                except FileNotFoundError:
+                    raise Damaged(f"{name} is missing") from None
+            if tally.bytes != expected["bytes"]:
+                raise Damaged(f"{name} has {tally.bytes:,} bytes instead of {expected['bytes']:,}")
+            if tally.crc32 != expected["crc32"]:
+                raise Damaged(f"{name} does not match its checksum")
+
+
+class Checkpoints:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._whole: set[str] = set()  # written or verified by this object
+
+    def names(self) -> list[str]:
+        """The committed checkpoints, newest first."""
+        return [name for name in self._folders() if (self.location / name / MANIFEST).exists()]
+
+    def open(self, name: str) -> Checkpoint:
+        location = self.location / name
+        with atomic.storage_errors(location, "read"):
+            raw = (location / MANIFEST).read_bytes()
+        try:
+            manifest = json.loads(raw)
+            if manifest["format"] > FORMAT:
+                raise InputError(
+                    f"{location} has checkpoint format {manifest['format']}, from raytrain "
+                    f"{manifest.get('raytrain', 'of a later version')}; this is raytrain {__version__}, which reads "
+                    f"format {FORMAT}. Upgrade raytrain to resume this run"
+                )
+            if manifest["crc32"] == _manifest_checksum(manifest):
+                return Checkpoint(location, manifest["about"], manifest["files"])
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            pass
+        raise Damaged(f"{MANIFEST} is not as it was written")
+
+    def newest(self, show: Show) -> Checkpoint | None:
+        faults = []
+        for name in self.names():
+            try:
+                checkpoint = self._verified(name)
+            except Damaged as damage:
+                faults.append(f"checkpoint {self.location / name} is damaged: {damage}")
+                continue
+            for fault in faults:
+                show(Line(f"{fault}; resuming from the one before, at step {checkpoint.about['step']}", warning=True))
+            return checkpoint
+        if faults:
+            raise InputError(
+                f"{'; '.join(faults)}. There is no other to resume from. The run's weights are untouched: restore "
+                "checkpoints/ from a copy, train into another output, or start anew with --overwrite"
+            )
+        return None
+
+    def commit(self, state: dict[str, Any], about: dict[str, Any]) -> None:
+        import torch
+
+        from raytrain.store.snapshot import encode
+
+        encoded, earlier, committed = encode(state), self._folders(), self.names()
+        for name in set(earlier) - set(committed):  # left by a kill; the space may be needed now
+            self._remove(name)
+        location = self.location / f"{_serial(earlier[0]) + 1 if earlier else 1:06d}-step{about['step']}"
+        tally = _Tally()
+        atomic.write_atomic(location / STATE, lambda file: torch.save(encoded, tally.into(file)))
+        manifest = {
+            "format": FORMAT,
+            "raytrain": __version__,
+            "about": json.loads(to_json(about)),
+            "files": {STATE: {"bytes": tally.bytes, "crc32": tally.crc32}},
+        }
+        text = to_json({**manifest, "crc32": _manifest_checksum(manifest)}, indent=2)
+        atomic.write_atomic(location / MANIFEST, lambda file: file.write(text))
+        self._whole.add(location.name)
+        fallback = next((name for name in committed if self._is_whole(name)), None)
+        for name in reversed(committed):
+            if name != fallback:
+                self._remove(name)
+
+    def set_aside(self, file: Location) -> None:
+        """Take a file out of the run, but keep it for as long as the checkpoint before the newest, which needs it."""
+        names = self.names()
+        if len(names) > 1:
+            atomic.move(file, self.location / names[1] / f"{file.name}{_SET_ASIDE}")
+        else:
+            atomic.remove(file)
+
+    def bring_back(self, file: Location) -> bool:
+        for name in self._folders():
+            kept = self.location / name / f"{file.name}{_SET_ASIDE}"
+            if kept.exists():
+                atomic.move(kept, file)
+                return True
+        return False
+
+    def clear(self) -> None:
+        for name in reversed(self._folders()):
+            self._remove(name)
+        if not self.location.names():
+            atomic.remove(self.location)
+
+    def _folders(self) -> list[str]:
+        return sorted(filter(_NAME.fullmatch, self.location.names()), key=_serial, reverse=True)
+
+    def _verified(self, name: str) -> Checkpoint:
+        checkpoint = self.open(name)
+        self._whole.discard(name)
+        checkpoint.verify()
+        self._whole.add(name)
+        return checkpoint
+
+    def _is_whole(self, name: str) -> bool:
+        try:
+            return name in self._whole or bool(self._verified(name))
+        except Damaged:
+            return False
+
+    def _remove(self, name: str) -> None:
+        atomic.remove(self.location / name / MANIFEST)  # first, so that a half-deleted one does not look damaged
+        atomic.remove(self.location / name)
+
+
+class _Tally:
+    """The size and checksum of what passes through."""
+
+    def __init__(self) -> None:
+        self.bytes = self.crc32 = 0
+        self._file: BinaryIO | None = None
+
+    def into(self, file: BinaryIO) -> Any:
+        self._file = file
+        return self
+
+    def write(self, data: Any) -> int:
+        self.bytes += len(data)
+        self.crc32 = zlib.crc32(data, self.crc32)
+        return self._file.write(data) if self._file else len(data)
+
+    def flush(self) -> None:
+        """`torch.save` asks for this; `write_atomic` does the flushing."""
+
+
+def _serial(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps([manifest["about"], manifest["files"]], sort_keys=True).encode())

@@ -1,0 +1,51 @@
+"""What the files of a run folder are called."""
+
+import hashlib
+import re
+
+from raytrain.config.criterion import Criterion
+
+CONFIG = "config.yaml"
+HISTORY = "history.jsonl"
+RESULT = "result.json"
+EVENTS = "events.jsonl"
+LATEST = "latest.pth"
+CHECKPOINTS = "checkpoints"
+
+_EPOCH = re.compile(r"([1-9][0-9]*)epoch(?:\.(\w+))?\.pth")
+_RANKED = re.compile(r"(train|valid(_\w+)?)\..+\.(best|ave|ave_[0-9]+best)(\.till[0-9]+epoch)?\.pth")
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|%]')
+_MAX_STEM_BYTES = 150  # of the 255 that a file's name may have; the rest is for endings and temporary names
+
+
+def epoch_file(epoch: int, variant: str = "") -> str:
+    return f"{epoch}epoch.{variant}.pth" if variant else f"{epoch}epoch.pth"
+
+
+def epoch_of(name: str) -> int | None:
+    """The epoch whose weights `name` holds, or None if it is not an epoch file."""
+    match = _EPOCH.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def best_file(criterion: Criterion) -> str:
+    return f"{_stem(criterion)}.best.pth"
+
+
+def average_file(criterion: Criterion, n: int | None = None, till: int | None = None) -> str:
+    """`valid.loss.ave_3best.pth`; without `n`, the largest average; with `till`, an average of the epochs so far."""
+    kind = "ave" if n is None else f"ave_{n}best"
+    return f"{_stem(criterion)}.{kind}{'' if till is None else f'.till{till}epoch'}.pth"
+
+
+def is_weights_file(name: str) -> bool:
+    """Whether a run writes weights under this name."""
+    return name == LATEST or epoch_of(name) is not None or _RANKED.fullmatch(name) is not None
+
+
+def _stem(criterion: Criterion) -> str:
+    # Escaped rather than replaced, so that `wer/clean` and `wer_clean` get different files.
+    stem = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", criterion.name).encode()
+    if len(stem) > _MAX_STEM_BYTES:
+        stem = stem[: _MAX_STEM_BYTES - 9] + b"~" + hashlib.sha256(stem).hexdigest()[:8].encode()
+    return stem.decode(errors="ignore")

@@ -1,0 +1,44 @@
+"""Which process left a lease or a temporary file, and whether it is still there."""
+
+import hashlib
+import os
+import socket
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+
+def this_process() -> str:
+    """A mark that fits in a file's name: machine, process id and start time, as ids are used again."""
+    return f"{_machine()}-{os.getpid()}-{_started(os.getpid())}"
+
+
+def is_alive(mark: str) -> bool | None:
+    """None where the mark was made on another machine, so that we cannot tell."""
+    machine, pid, started = mark.split("-")
+    return _started(int(pid)) == started if machine == _machine() else None
+
+
+@cache
+def _machine() -> str:
+    """The same for all processes that see each other's ids. Containers may share a host name and yet not."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:8]
+
+
+def _started(pid: int) -> str | None:
+    if os.path.exists("/proc/self/stat"):
+        try:
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except OSError:
+            return None
+        return None if fields[0] in (b"Z", b"X") else fields[19].decode()
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return None
+    except PermissionError:
+        pass
+    return "0"

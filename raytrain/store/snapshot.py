@@ -1,0 +1,118 @@
+"""State as a checkpoint holds it: a copy that the loop can leave behind, in types that load without running code."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from raytrain.errors import InputError
+
+_TAG = "__raytrain__"
+_PLAIN = frozenset({type(None), bool, int, float, str, complex, torch.Size, torch.dtype, torch.device})
+_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+
+
+def snapshot(state: Any) -> Any:
+    """A deep copy on the CPU. Tied tensors stay tied. What a checkpoint cannot hold is an InputError."""
+    return decode(encode(state, copies={}))
+
+
+def view_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same numbers in memory, as tied weights are."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.numel() == 0:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+
+
+def encode(value: Any, key: str = "", copies: dict[Hashable, torch.Tensor] | None = None) -> Any:
+    """`value` in the types that `torch.load(weights_only=True)` reads. With `copies`, tensors are copied too."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is torch.Tensor or kind is torch.nn.Parameter:
+        return value if copies is None else _copy(value, copies)
+    if kind is list or kind is tuple:
+        return kind([encode(item, f"{key}[{index}]", copies) for index, item in enumerate(value)])
+    if (kind is dict or kind is OrderedDict) and _TAG not in value and all(type(name) in _PLAIN for name in value):
+        items = {name: encode(item, f"{key}.{name}" if key else str(name), copies) for name, item in value.items()}
+        return items if kind is dict else _ordered(items, value)
+    name, content = _take_apart(value, key)
+    return {_TAG: name, "content": encode(content, key, copies)}
+
+
+def decode(value: Any) -> Any:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind([decode(item) for item in value])
+    if kind is dict and _TAG in value:
+        return _BUILDERS[value[_TAG]](decode(value["content"]))
+    if kind is dict or kind is OrderedDict:
+        items = {name: decode(item) for name, item in value.items()}
+        return items if kind is dict else _ordered(items, value)
+    return value
+
+
+def _copy(tensor: torch.Tensor, copies: dict[Hashable, torch.Tensor]) -> torch.Tensor:
+    view = view_of(tensor)
+    if view not in copies:
+        copies[view] = tensor.detach().to("cpu", copy=True)
+    return copies[view]
+
+
+def _ordered(items: dict[Any, Any], original: Any) -> OrderedDict[Any, Any]:
+    ordered = OrderedDict(items)
+    if hasattr(original, "_metadata"):  # a module's state dict says here which version of each layer wrote it
+        vars(ordered)["_metadata"] = original._metadata
+    return ordered
+
+
+def _take_apart(value: Any, key: str) -> tuple[str, Any]:
+    """The name of the builder that makes `value` again, and what it needs."""
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
+        name = "ndarray" if isinstance(value, np.ndarray) else "numpy scalar"
+        return name, (value.dtype.str, value.shape, value.tobytes())
+    if type(value) in (bytes, bytearray):
+        return type(value).__name__, torch.from_numpy(np.frombuffer(value, np.uint8).copy())
+    if isinstance(value, defaultdict):
+        factory = getattr(value.default_factory, "__name__", "")
+        if _FACTORIES.get(factory) is value.default_factory:
+            return "defaultdict", (factory, dict(value))
+    elif isinstance(value, Mapping):
+        return type(value).__name__ if type(value) in (Counter, OrderedDict) else "dict", list(value.items())
+    if type(value) in (set, frozenset):
+        return type(value).__name__, list(value)
+    if type(value) is deque:
+        return "deque", (list(value), value.maxlen)
+    if type(value) is range:
+        return "range", (value.start, value.stop, value.step)
+    if isinstance(value, Path):
+        return "path", str(value)
+    raise InputError(
+        f"cannot save '{key or 'state'}' in a checkpoint: it is a {type(value).__name__}. Have state_dict() return "
+        "only tensors, arrays, numbers, text and None, in lists, tuples, sets and dicts"
+    )
+
+
+def _array(content: tuple[str, tuple[int, ...], bytes]) -> np.ndarray:
+    dtype, shape, raw = content
+    return np.frombuffer(raw, dtype).reshape(shape).copy() if raw else np.zeros(shape, dtype)
+
+
+_BUILDERS: dict[str, Any] = {
+    "ndarray": _array,
+    "numpy scalar": lambda content: _array(content)[()],
+    "bytes": lambda content: content.numpy().tobytes(),
+    "bytearray": lambda content: bytearray(content.numpy().tobytes()),
+    "defaultdict": lambda content: defaultdict(_FACTORIES.get(content[0]), content[1]),
+    "Counter": lambda content: Counter(dict(content)),
+    "OrderedDict": OrderedDict,
+    "dict": dict,
+    "set": set,
+    "frozenset": frozenset,
+    "deque": lambda content: deque(*content),
+    "range": lambda content: range(*content),
+    "path": Path,
+}
