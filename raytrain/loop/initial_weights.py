@@ -10,13 +10,12 @@ from raytrain.display import Line, Show
 from raytrain.errors import InputError
 from raytrain.files import Location
 from raytrain.loop.prefixes import matches, nearest_prefix, plain_name
+from raytrain.store.weights import load_weights
 
 
 def load_initial(model: torch.nn.Module, inits: Sequence[InitConfig], show: Show) -> None:
     """Load each file in turn. What no file holds keeps the values that `build_model` gave it."""
     for at, init in enumerate(inits):
-        from raytrain.store.weights import load_weights
-
         file = Location.of(init.path)
         where = f"train.init.{at} ({file.name})"
         state = model.state_dict()
