@@ -63,8 +63,7 @@ def check_criteria(criteria: Sequence[Criterion], line: Mapping[str, Any], show:
         if not stats:
             hook = f" ({criterion.phase} needs the {criterion.variant} hook)" if criterion.variant else ""
             raise InputError(missing + hook)
-        taken = {other.stat for other in criteria if other.phase == criterion.phase}
-        if near := _nearest(criterion.stat, [stat for stat in stats if stat not in taken]):
+        if near := _nearest(criterion.stat, list(stats)):
             raise InputError(f"{missing}; did you mean '{criterion.phase}.{near}'?")
         show(Line(f"{missing}. Until it appears, every epoch's weights are kept", warning=True))
 

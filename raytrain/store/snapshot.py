@@ -73,7 +73,8 @@ def _take_apart(value: Any, key: str) -> tuple[str, Any]:
     """The name of the builder that makes `value` again, and what it needs."""
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject and value.dtype.names is None:
         name = "ndarray" if isinstance(value, np.ndarray) else "numpy scalar"
-        return name, (value.dtype.str, value.shape, value.tobytes())
+        array = np.asarray(value)
+        return name, (array.dtype.str, array.shape, array.tobytes())
     if type(value) in (bytes, bytearray):
         return type(value).__name__, torch.from_numpy(np.frombuffer(value, np.uint8).copy())
     if isinstance(value, defaultdict):
