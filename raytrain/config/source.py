@@ -1,12 +1,15 @@
 """One entry of `data.train` or `data.valid`."""
 
 import os
+import re
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from raytrain.config.section import Section
+from raytrain.config.section import OneOrMany, Section
 from raytrain.files import Location
+
+_TRIPLE = re.compile(r"(?P<path>.+),\s*(?P<name>[^,/]+?)\s*,\s*(?P<type>\w+)\s*")
 
 
 class Source(Section):
@@ -16,22 +19,59 @@ class Source(Section):
     """A regular expression; only records whose id it matches somewhere are used."""
     weight: Annotated[float, Field(gt=0)] | None = None
     """This corpus's share of an epoch, relative to the others'. Absent: every record once."""
+    fields: Annotated[list[str], OneOrMany] = []
+    """The fields to use, by their names in the source. Default: all."""
+    rename: dict[str, str] = {}
+    """New names for fields: `{audio_filepath: speech}`. A column renamed to `id` names the records."""
+    root: str | None = None
+    """The folder that relative paths inside the source start from. Default: the manifest's own."""
+    mono: bool = False
+    """Average the channels of audio."""
+
+    @field_validator("path")
+    @classmethod
+    def _is_a_source(cls, path: Any) -> Any:
+        if path is None or isinstance(path, bool | int | float | dict) or (isinstance(path, str) and not path.strip()):
+            raise ValueError(f"should be a file, folder or glob, not {path!r}")
+        return os.fspath(path) if isinstance(path, os.PathLike) else str(path) if isinstance(path, Location) else path
+
+    @field_validator("ids")
+    @classmethod
+    def _compiles(cls, ids: str | None) -> str | None:
+        try:
+            re.compile(ids or "")
+        except re.error as error:
+            raise ValueError(f"'{ids}' is not a regular expression: {error}") from None
+        return ids
+
+
+def split_triple(value: Any) -> tuple[str, str, str] | None:
+    """ESPnet's `path,name,type`, given as text or as a list of three; None for anything else."""
+    if isinstance(value, list | tuple) and len(value) == 3 and all(isinstance(each, str) for each in value[1:]):
+        value = ",".join(map(str, value))
+    match = _TRIPLE.fullmatch(value) if isinstance(value, str) else None
+    return (match["path"].strip(), match["name"], match["type"]) if match else None
 
 
 def as_sources(value: Any) -> Any:
-    """The long form of `data.train`: a list of mappings."""
+    """The long form of `data.train`: a list of mappings. Triples are the columns of one source."""
     if value is None:
         return []
     entries = value if isinstance(value, list | tuple) else [value]
+    if entries and all(split_triple(entry) for entry in entries):
+        return [{"path": [",".join(split_triple(entry) or ()) for entry in entries]}]
     return [entry if isinstance(entry, dict | Source) else {"path": entry} for entry in entries]
 
 
 def resolve_sources(value: Any, folder: Location) -> Any:
     """`value`, in any form of `data.train`, with its paths made absolute from `folder`."""
-    if isinstance(value, str | os.PathLike):
-        return str(folder / os.fspath(value))
     if isinstance(value, list | tuple):
-        return [resolve_sources(entry, folder) for entry in value]
-    if isinstance(value, dict) and "path" in value:
-        return {**value, "path": resolve_sources(value["path"], folder)}
+        triples = [split_triple(entry) for entry in value]
+        return [resolve_sources(",".join(t) if t else entry, folder) for entry, t in zip(value, triples, strict=True)]
+    if triple := split_triple(value):
+        return ",".join([str(folder / triple[0]), *triple[1:]])
+    if isinstance(value, str | os.PathLike):
+        return str(folder / os.fspath(value)) if os.fspath(value).strip() else value
+    if isinstance(value, dict):
+        return value | {key: resolve_sources(value[key], folder) for key in ("path", "root") if key in value}
     return value

@@ -1,0 +1,139 @@
+"""A cache entry is a folder of files named by their content, and a small file, written last, that names the index."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from hashlib import sha256
+from typing import Any
+
+import pyarrow as pa
+
+from raytrain.data.index_file import load_index
+from raytrain.data.parallel import overlapped
+from raytrain.display import Line, Show
+from raytrain.errors import InputError
+from raytrain.files import Location, is_uri
+from raytrain.store.atomic import write_atomic
+
+VERSION = 1  # of what an entry holds; raise it when a source would list the same files differently
+LIST_FROM = 16  # files in one remote folder, from which listing it is quicker than asking for each
+_ENTRY = "entry.json"
+
+
+def key_of(*values: Any) -> str:
+    return sha256(json.dumps([VERSION, *values], sort_keys=True, default=repr).encode()).hexdigest()[:24]
+
+
+def stamps(paths: Sequence[str]) -> list[str]:
+    """For each file, text that changes when the file does."""
+    folders: dict[Location, list[Location]] = {}
+    remote = {path: Location.of(path) for path in paths if not path.startswith("/") and is_uri(path)}
+    for location in remote.values():
+        folders.setdefault(location.parent, []).append(location)
+    infos: dict[Location, Any] = {}
+    for found in overlapped(lambda item: _remote_infos(*item), list(folders.items()), remote=True):
+        infos |= found
+    return [_remote_stamp(infos.get(remote[path])) if path in remote else _local_stamp(path) for path in paths]
+
+
+def stamp_all(paths: pa.Array) -> str:
+    digest = sha256()
+    for first in range(0, len(paths), 1 << 18):
+        digest.update("\n".join(stamps(paths[first : first + (1 << 18)].to_pylist())).encode())
+    return digest.hexdigest()
+
+
+def cached(folder: Location, build: Callable[[], tuple[Location, Location | None]], show: Show) -> Location:
+    """The entry's index. `build` returns an index, and perhaps a table of the paths whose stamp it holds."""
+    if index := _valid(folder, show):
+        return index
+    with writing(folder, show) as waited:
+        if waited and (index := _valid(folder, show)):
+            return index
+        index, watched = build()
+        entry = json.dumps({"index": index.name, "watched": watched and watched.name}).encode()
+        write_atomic(folder / _ENTRY, lambda file: file.write(entry))
+        return index
+
+
+@contextlib.contextmanager
+def writing(folder: Location, show: Show) -> Iterator[bool]:
+    """Saves work only, and tells whether it waited: builders that run at once do each other no harm."""
+    if not folder.is_local:
+        yield False
+        return
+    try:
+        os.makedirs(folder.path, exist_ok=True)
+        descriptor = os.open(folder.path, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}; choose another folder (data.cache)") from None
+    try:
+        waited = False
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            show(Line(f"waiting for another process that is writing {folder}"))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            waited = True
+        except OSError:
+            pass  # a file system without locks
+        yield waited
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
+        os.close(descriptor)
+
+
+def missing_shards(index_file: Location) -> list[Location]:
+    """Those that are absent, or have the wrong size."""
+    shards = load_index(index_file).about["shards"]
+    places = [index_file.parent / shard["name"] for shard in shards]
+    found = stamps([str(place) for place in places])
+    return [
+        place
+        for place, shard, stamp in zip(places, shards, found, strict=True)
+        if stamp.split("-")[0] != str(shard["bytes"])
+    ]
+
+
+def _valid(folder: Location, show: Show) -> Location | None:
+    try:
+        entry = json.loads((folder / _ENTRY).read_bytes())
+        index_file = folder / entry["index"]
+        about = load_index(index_file).about
+        if not index_file.exists() or missing_shards(index_file):
+            return None
+        if entry["watched"]:
+            paths = pa.ipc.open_file(pa.py_buffer((folder / entry["watched"]).read_bytes())).read_all()["path"]
+            if stamp_all(paths) != about["stamp"]:
+                return None
+    except (OSError, ValueError, KeyError, TypeError):  # absent or damaged, so it is built again
+        return None
+    for note in about["notes"]:
+        show(Line(note, warning=True))
+    return index_file
+
+
+def _local_stamp(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"  # cp -p and rsync keep the first time
+
+
+def _remote_stamp(info: Any) -> str:
+    return f"{info.size}-{info.mtime_ns}" if info is not None and info.is_file else ""
+
+
+def _remote_infos(folder: Location, files: list[Location]) -> dict[Location, Any]:
+    from pyarrow.fs import FileSelector
+
+    if len(files) < LIST_FROM:
+        return {file: file.info() for file in files}
+    filesystem, path = folder.arrow()
+    return {
+        folder / info.base_name: info for info in filesystem.get_file_info(FileSelector(path, allow_not_found=True))
+    }

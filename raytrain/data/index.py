@@ -1,0 +1,131 @@
+"""From a source in the config to a Corpus: list, measure, check and prepare, each only if the cache lacks it."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raytrain.config.source import Source
+from raytrain.data import measuring
+from raytrain.data.cache import cached, key_of, stamp_all, writing
+from raytrain.data.corpus import Corpus, ParallelMap, serial_map
+from raytrain.data.headers import split_offset
+from raytrain.data.index_file import serialise, write_named_by_content
+from raytrain.data.listing import TEXT, Listing, Origin, Work
+from raytrain.data.preparing import prepare_corpus
+from raytrain.data.screening import finish
+from raytrain.data.sources import find_origin
+from raytrain.display import Show, show_nothing
+from raytrain.errors import InputError, suggest
+from raytrain.files import Location
+from raytrain.task import Task, overrides
+
+if TYPE_CHECKING:
+    from raytrain.config.data import DataConfig
+
+
+def open_corpus(
+    source: Source,
+    data: DataConfig,
+    task: Task | None,
+    *,
+    cache: Location,
+    parallel_map: ParallelMap = serial_map,
+    show: Show = show_nothing,
+) -> Corpus:
+    try:
+        origin = find_origin(source)
+    except OSError as error:
+        raise InputError(f"cannot read {source.path}: {error}") from None
+    settings = data.sample_rate, data.allow_commands, data.bad_records == "skip"
+    options = source.model_dump(exclude={"path", "weight"})
+    work = Work(source, cache / f"index-{key_of(origin.key, options, settings)}", parallel_map, show, *settings)
+    if origin.key is None:
+        with writing(work.folder, show):
+            index_file, _ = _build(origin, work)
+    else:
+        index_file = cached(work.folder, lambda: _build(origin, work), show)
+    corpus = Corpus.load(origin.name, index_file)
+    return prepare_corpus(corpus, task, work) if task is not None and overrides(task, "prepare") else corpus
+
+
+def _build(origin: Origin, work: Work) -> tuple[Location, Location | None]:
+    try:
+        listing = origin.read(work)
+    except OSError as error:
+        raise InputError(f"cannot read {origin.name}: {error}") from None
+    if not len(listing):
+        raise InputError(f"{origin.name} has no records")
+    _choose_fields(origin.name, listing, work.source)
+    measuring.find_paths(listing, work)
+    _name_records(listing)
+    _choose_records(origin.name, listing, work.source.ids)
+    measuring.resolve_paths(listing, work)
+    # Stamped before they are read, so that a change in between shows next time.
+    paths = pa.chunked_array([listing.columns[f"path:{name}"] for name in listing.named("path")], TEXT).unique()
+    if pc.any(pc.match_substring_regex(paths, r":\d+$")).as_py():
+        paths = pa.array([split_offset(path)[0] for path in paths.to_pylist()], TEXT).unique()
+    paths = paths.drop_null()
+    stamp = stamp_all(paths)
+    measuring.read_headers(listing, work)
+    measuring.cut_clips(listing, work)
+    index_file = finish(origin.name, listing, work, stamp)
+    watched = write_named_by_content(work.folder, "files", serialise(pa.table({"path": paths}))) if len(paths) else None
+    return index_file, watched
+
+
+def _choose_fields(name: str, listing: Listing, source: Source) -> None:
+    known = list(
+        dict.fromkeys(field for kind in ("value", "length", "entry", "codec") for field in listing.named(kind))
+    )
+    for key, wanted in (("fields", source.fields), ("rename", list(source.rename))):
+        if unknown := [field for field in wanted if field not in known and field.lower() != "id"]:
+            raise InputError(f"{key}: {name} has no field '{unknown[0]}'; {suggest(unknown[0], known)}")
+    dropped = set(known) - {*source.fields, *source.rename} if source.fields else set()
+    new_names = [source.rename.get(field, field) for field in known if field not in dropped]
+    if twice := [field for field in new_names if new_names.count(field) > 1]:
+        raise InputError(f"rename: {name} would have two fields named '{twice[0]}'")
+    columns, ids = {}, None
+    for column, values in listing.columns.items():
+        kind, mark, field = column.partition(":")
+        if kind == "value" and source.rename.get(field) == "id":
+            ids = values
+        elif field not in dropped:
+            plain = kind == "value" and pa.types.is_dictionary(values.type)
+            values = values.dictionary_decode() if plain else values
+            text = values.type in (pa.string(), pa.string_view())
+            columns[kind + mark + source.rename.get(field, field)] = values.cast(TEXT) if text else values
+    listing.columns = columns if ids is None else columns | {"id": ids}
+    listing.stored_as = {source.rename.get(field, field): listing.stored_as.get(field, field) for field in known}
+
+
+def _name_records(listing: Listing) -> None:
+    """Without an id column, a record is named after its file if that tells it apart, and else by its number."""
+    if "id" in listing.columns:
+        try:
+            listing.columns["id"] = listing.columns["id"].cast(TEXT).fill_null("")
+        except pa.ArrowException:
+            raise InputError(
+                f"{listing.files[0]}: ids must be text or numbers, not {listing.columns['id'].type}"
+            ) from None
+        return
+    for kind in ("entry", "stem"):
+        for field in listing.named(kind)[:1]:
+            stems = pc.replace_substring_regex(listing.columns[f"{kind}:{field}"], r"^.*[/\\]|\.[^./\\]*$", "")
+            if not stems.null_count and len(stems.unique()) == len(stems):
+                listing.columns["id"] = stems
+                return
+    listing.columns["id"] = pa.array(np.arange(len(listing))).cast(TEXT)
+
+
+def _choose_records(name: str, listing: Listing, pattern: str | None) -> None:
+    if pattern:
+        ids, search = listing.columns["id"], re.compile(pattern).search
+        slices = (ids[first : first + 65536].to_pylist() for first in range(0, len(ids), 65536))
+        listing.keep(np.fromiter((search(each) is not None for some in slices for each in some), bool, len(ids)))
+        if not len(listing):
+            raise InputError(f"ids: '{pattern}' matches no id of {name}, whose first is '{ids[0].as_py()}'")

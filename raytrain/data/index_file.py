@@ -1,0 +1,87 @@
+"""An index is one Arrow file with a row for each record, and is never changed once written.
+
+| Column | Content |
+|---|---|
+| `id`, `file`, `line` | The record's name, and where it was listed (`file` counts in `about["files"]`) |
+| `value:F` | A field that is not a sequence |
+| `length:F` | The frames of a sequence field, which `about["storage"][F]` says is in one of three places: |
+| `shard`, `offset:F` | "shard": one of `about["shards"]`, from this frame on |
+| `group`, `row` | "table": a row of one of `about["groups"]`, in the user's Parquet or Arrow files |
+| `path:F`, `codec:F`, `byte:F`, `start:F`, `frames:F`, `rate:F` | "file": see `media.Clip` |
+"""
+
+from __future__ import annotations
+
+import json
+from functools import lru_cache
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data.fields import Field
+from raytrain.errors import InputError
+from raytrain.files import Location
+from raytrain.store.atomic import write_atomic
+
+
+class Index:
+    def __init__(self, location: Location, table: pa.Table) -> None:
+        self.location = location
+        self.table = table
+        self.about: dict[str, Any] = json.loads(table.schema.metadata[b"raytrain"])
+        self.fields = {values[0]: Field.from_json(values) for values in self.about["fields"]}
+        self._numbers: dict[str, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    def numbers(self, column: str) -> np.ndarray:
+        if column not in self._numbers:
+            self._numbers[column] = self.table[column].chunk(0).to_numpy(zero_copy_only=False)
+        return self._numbers[column]
+
+    def objects(self, column: str, records: np.ndarray) -> list[Any]:
+        taken = self.table[column].chunk(0).take(np.asarray(records, np.int64))
+        if pa.types.is_large_string(taken.type):
+            return taken.to_numpy(zero_copy_only=False).tolist()  # many times faster than to_pylist
+        return taken.to_pylist()
+
+    def where(self, record: int) -> str:
+        return place(self.table, record, self.about["files"], self.about["unit"])
+
+
+def place(table: pa.Table, row: int, files: list[str], unit: str) -> str:
+    file, line, name = (table[column][row].as_py() for column in ("file", "line", "id"))
+    return files[file] + (f" {unit} {line}" if unit else "") + (f" (id '{name}')" if name else "")
+
+
+def write_index(folder: Location, table: pa.Table, about: dict[str, Any]) -> Location:
+    table = table.replace_schema_metadata({"raytrain": json.dumps(about)})
+    return write_named_by_content(folder, "index", serialise(table))
+
+
+@lru_cache(maxsize=32)
+def load_index(location: Location) -> Index:
+    try:
+        source = pa.memory_map(location.path) if location.is_local else pa.py_buffer(location.read_bytes())
+        return Index(location, pa.ipc.open_file(source).read_all())
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"cannot read the index {location}: {error}") from None
+
+
+def serialise(table: pa.Table) -> pa.Buffer:
+    """An Arrow file of one record batch, so that each column is one array when mapped."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    return sink.getvalue()
+
+
+def write_named_by_content(folder: Location, kind: str, content: pa.Buffer) -> Location:
+    """Processes that build the same thing at once then agree, and nobody's file changes under a reader."""
+    location = folder / f"{kind}-{sha256(content).hexdigest()[:24]}.arrow"
+    if location.info().size != content.size:
+        write_atomic(location, lambda file: file.write(content))
+    return location

@@ -1,0 +1,91 @@
+"""Any source, written as Arrow shards that are read by mapping them."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from raytrain.config.data import DataConfig
+from raytrain.config.messages import explain
+from raytrain.config.source import Source, resolve_sources
+from raytrain.data.cache import writing
+from raytrain.data.corpus import Corpus, ParallelMap, serial_map
+from raytrain.data.index import open_corpus
+from raytrain.data.listing import Work
+from raytrain.data.preparing import rewrite
+from raytrain.data.sources.packed import FORMAT, MARKER, VERSION, read_marker
+from raytrain.display import Line, Show, show_nothing
+from raytrain.errors import InputError
+from raytrain.files import Location
+from raytrain.store.atomic import is_temporary, remove, write_atomic
+
+_OWN_FILE = re.compile(r"(shard|index)-[0-9a-f]{24}\.arrow")
+
+
+def pack(
+    source: Any,
+    out: str | os.PathLike[str] | Location,
+    *,
+    parallel_map: ParallelMap = serial_map,
+    show: Show = show_nothing,
+    sample_rate: int | None = None,
+    allow_commands: bool = False,
+    bad_records: str = "error",
+) -> Corpus:
+    """Write `source`, given like `data.train`, into the folder `out`: a new one, or one that was packed before.
+
+    What was there stays readable until the new data is whole.
+    """
+    folder = Location.of(out)
+    settings = {"sample_rate": sample_rate, "allow_commands": allow_commands, "bad_records": bad_records}
+    data = _as_data(source, settings)
+    _check_is_ours(folder)
+    # The cache lies beside the result, where the disk has room and a cluster's other machines can reach it.
+    with writing(folder, show):
+        scratch = folder / f".packing-{secrets.token_hex(4)}"
+        try:
+            corpus = open_corpus(data.train[0], data, None, cache=scratch, parallel_map=parallel_map, show=show)
+            work = Work(data.train[0], folder, parallel_map, show, skip=bad_records == "skip")
+            packed = Corpus.load(str(folder), rewrite(corpus, None, work))
+        finally:
+            remove(scratch)
+        marker = {"format": FORMAT, "version": VERSION, "index": packed.index_file.name, "records": len(packed)}
+        write_atomic(folder / MARKER, lambda file: file.write(json.dumps(marker, indent=2).encode() + b"\n"))
+        shards = packed.index.about["shards"]
+        for name in set(folder.names()) - {MARKER, packed.index_file.name, *(shard["name"] for shard in shards)}:
+            if _is_ours(name):
+                remove(folder / name)
+    megabytes = sum(shard["bytes"] for shard in shards) / 1e6
+    show(Line(f"packed {len(packed):,} records into {len(shards):,} shard(s) of {megabytes:,.1f} MB in {folder}"))
+    return packed
+
+
+def _as_data(source: Any, settings: Mapping[str, Any]) -> DataConfig:
+    try:
+        entry = source if isinstance(source, Source) else resolve_sources(source, Location.of("."))
+        data = DataConfig.model_validate({"train": entry, "batch_size": 1, **settings})
+    except ValidationError as error:
+        raise InputError(explain(error, DataConfig, "pack")) from None
+    if len(data.train) > 1:
+        raise InputError("pack takes one source; pack each into a folder of its own, and list those in data.train")
+    return data
+
+
+def _is_ours(name: str) -> bool:
+    return bool(_OWN_FILE.fullmatch(name)) or name.startswith(".packing-") or is_temporary(name)
+
+
+def _check_is_ours(folder: Location) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; pack writes a folder")
+    names = folder.names()
+    if MARKER in names:
+        read_marker(folder)
+    elif others := [name for name in names if not _is_ours(name)]:
+        raise InputError(f"{folder} holds '{others[0]}' and is not packed data; give pack a new or empty folder")

@@ -1,0 +1,122 @@
+"""Every record of a corpus, written into shards: through `Task.prepare`, or as it is for `pack`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data.cache import cached, key_of
+from raytrain.data.corpus import Corpus
+from raytrain.data.listing import ID_NAMES, TEXT, Listing, Part, Work, join, stored
+from raytrain.data.ragged import from_arrays
+from raytrain.data.records import to_columns
+from raytrain.data.screening import finish
+from raytrain.data.task_key import task_key
+from raytrain.errors import InputError, RunError
+from raytrain.files import Location
+from raytrain.task import Task
+
+SHARD_BYTES = 128 << 20  # as decoded
+PREPARE_RECORDS = 256  # in a job at least, since the time that `prepare` takes is unknown
+
+
+def prepare_corpus(corpus: Corpus, task: Task, work: Work) -> Corpus:
+    key = key_of(corpus.index_file.name, task_key(task), work.skip)
+    work = dataclasses.replace(work, folder=work.folder.parent / f"prepared-{key}")
+    return Corpus.load(corpus.name, cached(work.folder, lambda: (rewrite(corpus, task, work), None), work.show))
+
+
+def rewrite(corpus: Corpus, task: Task | None, work: Work) -> Location:
+    """Write shards and their index into the work's folder."""
+    most = max(PREPARE_RECORDS, len(corpus) // 1024) if task else 1 << 18
+    job = partial(_rewrite_some, corpus, task, work.folder)
+    parts = work.map(job, _ranges(corpus, most), "preparing" if task else "packing")
+    about = corpus.index.about
+    listing: Listing = join(parts, about["files"], about["unit"])
+    if not len(listing):
+        raise InputError(f"{type(task).__name__}.prepare returned None for every record of {corpus.name}")
+    listing.skipped = corpus.skipped
+    for name, field in corpus.fields.items():
+        if field.sample_rate and f"form:{name}" in listing.columns:
+            # Features that took the name of the audio they came from are not at its rate.
+            forms = set(listing.columns[f"form:{name}"].unique().cast(TEXT).drop_null().to_pylist())
+            if forms <= {'["float32"]', f'["float32", {math.prod(field.shape)}]'}:
+                listing.columns[f"rate:{name}"] = pa.array(np.full(len(listing), field.sample_rate))
+    return finish(corpus.name, listing, work)
+
+
+def _ranges(corpus: Corpus, most: int) -> list[range]:
+    sizes = np.full(len(corpus), SHARD_BYTES // most, np.int64)
+    for name, field in corpus.fields.items():
+        if field.sequence and field.dtype is not None:
+            sizes += corpus.lengths(name) * (math.prod(field.shape) * field.dtype.itemsize)
+    edges = [0, *(np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // SHARD_BYTES)) + 1).tolist(), len(corpus)]
+    return list(map(range, edges, edges[1:]))
+
+
+def _rewrite_some(corpus: Corpus, task: Task | None, folder: Location, span: range) -> Part:
+    numbers = np.arange(span.start, span.stop)
+    table, ids = corpus.index.table, corpus.ids(numbers)
+    problems: dict[int, str] = {}
+    arrays = {name: _whole(corpus, name, numbers, problems) for name, field in corpus.fields.items() if field.sequence}
+    others = [name for name in corpus.fields if name not in arrays]
+    if task is None:
+        plain = {name: table[f"value:{name}"][span.start : span.stop] for name in others}
+        sequences = {name: from_arrays(values) for name, values in arrays.items()}
+    else:
+        columns = arrays | {name: corpus.values(name, numbers) for name in others}
+        columns |= {name: values.tolist() for name, values in columns.items() if isinstance(values, np.ndarray)}
+        results = {}
+        for at, number in enumerate(span):
+            record = dict.fromkeys(ID_NAMES, ids[at]) | {name: values[at] for name, values in columns.items()}
+            result = {"id": ids[at]} if number in problems else _prepare(task, record, corpus, number)
+            if result is not None:
+                results[number] = result
+        numbers, ids = np.array(list(results), np.int64), [result.pop("id") for result in results.values()]
+        plain, sequences = to_columns(list(results.values()))
+    part = stored(folder, {"id": pa.array(ids, TEXT)} | plain, sequences, corpus.index.numbers("line")[numbers])
+    part.columns["file"] = pa.array(corpus.index.numbers("file")[numbers])
+    if problems:
+        part.columns.update({"problem:": pa.array([problems.get(number) for number in numbers.tolist()], TEXT)})
+        part.columns.update({name: part.columns.pop(name) for name in list(part.columns) if name != "problem:"})
+    return part
+
+
+def _whole(corpus: Corpus, name: str, numbers: np.ndarray, problems: dict[int, str]) -> list[Any]:
+    """Each record's whole sequence. Records of one length are read together."""
+    lengths, arrays = corpus.lengths(name)[numbers], [None] * len(numbers)
+    order = np.argsort(lengths, kind="stable")
+    pending = np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1)
+    while pending:
+        rows = pending.pop()
+        try:
+            values = corpus.gather(name, numbers[rows], np.zeros(len(rows)), lengths[rows], lengths[rows[0]])
+        except RunError as error:
+            if len(rows) > 1:
+                pending += np.split(rows, len(rows))
+            else:
+                problems[int(numbers[rows[0]])] = f"'{name}' cannot be read: {error.__context__}"
+            continue
+        for row, value in zip(rows.tolist(), values, strict=True):
+            arrays[row] = value
+    return arrays
+
+
+def _prepare(task: Task, record: dict[str, Any], corpus: Corpus, number: int) -> dict[str, Any] | None:
+    name = record["id"]
+    try:
+        result: Any = task.prepare(record)
+    except Exception as error:
+        error.add_note(f"in {type(task).__name__}.prepare, for {corpus.where(number)}")
+        raise
+    if result is None:
+        return None
+    if not isinstance(result, Mapping):
+        raise InputError(f"{type(task).__name__}.prepare must return the record as a dict, not {type(result).__name__}")
+    return {key: value for key, value in result.items() if key != "utt_id"} | {"id": str(result.get("id", name))}

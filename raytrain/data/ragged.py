@@ -1,0 +1,153 @@
+"""Sequences laid end to end in one array: out of Arrow columns, and into chunks."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+SLAB_BYTES = 1 << 18  # copied through the processor's cache at a time
+WIDE_BYTES = 1 << 14  # from this size on, a Python loop over chunks beats a second copy
+
+
+@dataclass(frozen=True)
+class Ragged:
+    values: np.ndarray  # (frames, *shape)
+    lengths: np.ndarray
+    bad: np.ndarray  # records that are null, or whose frames differ in size; these have no frames
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.lengths.nbytes
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_sequence(kind: pa.DataType) -> bool:
+    """Lists of numbers, nested to any depth, and tensors."""
+    kind = getattr(kind, "storage_type", kind)
+    if _is_shaped(kind):
+        kind = kind.field("data").type
+    if not is_list(kind):
+        return False
+    while is_list(kind):
+        kind = kind.value_type
+    return is_number(kind)
+
+
+def from_arrow(column: pa.ChunkedArray, field: pa.Field) -> Ragged:
+    """The sequences of a column, without a copy where they are regular."""
+    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    array = getattr(array, "storage", array)
+    if _is_shaped(array.type):
+        return _from_shaped(array)
+    ragged = _from_lists(array)
+    shape = _tensor_shape(field)
+    if not shape or not ragged.values.size:
+        return ragged
+    values = ragged.values.reshape(-1, *shape)
+    if order := getattr(field.type, "permutation", None):
+        values = values.transpose(0, *(axis + 1 for axis in order))
+    return Ragged(values.reshape(-1, *values.shape[2:]), np.where(ragged.bad, 0, values.shape[1]), ragged.bad)
+
+
+def from_arrays(arrays: list[np.ndarray | None]) -> Ragged:
+    shapes = [array.shape[1:] for array in arrays if array is not None and len(array)]
+    shape = max(dict.fromkeys(shapes), key=shapes.count) if shapes else ()
+    bad = np.array([array is None or (len(array) > 0 and array.shape[1:] != shape) for array in arrays], bool)
+    kept = [np.empty(0) if array is None or wrong else array for array, wrong in zip(arrays, bad, strict=True)]
+    values = np.concatenate([array for array in kept if len(array)] or [np.empty(0, np.int64)])
+    return Ragged(values, np.array([len(array) for array in kept], np.int64), bad)
+
+
+def copy_chunks(
+    out: np.ndarray, rows: np.ndarray, values: np.ndarray, begins: np.ndarray, counts: np.ndarray, scale: float = 1.0
+) -> None:
+    """Fill `out[rows[i], :counts[i]]` from `values[begins[i]:]`, times `scale`. The rest of a row is undefined."""
+    width, factor = out.shape[1], np.float32(scale)
+    row_bytes = max(1, out[0].nbytes)
+    singly = (begins + width > len(values)) | (row_bytes >= WIDE_BYTES or len(rows) < 16)
+    for row, begin, count in zip(rows[singly].tolist(), begins[singly].tolist(), counts[singly].tolist(), strict=True):
+        if scale == 1.0:
+            out[row, :count] = values[begin : begin + count]
+        else:
+            np.multiply(values[begin : begin + count], factor, out=out[row, :count])
+    if singly.all():
+        return
+    rows, begins = rows[~singly], begins[~singly]
+    windows = np.moveaxis(np.lib.stride_tricks.sliding_window_view(values, width, axis=0), -1, 1)
+    step = SLAB_BYTES // row_bytes
+    for first in range(0, len(rows), step):
+        slab = windows[begins[first : first + step]]
+        if scale != 1.0:
+            slab = slab.astype(np.float32)
+            slab *= factor
+        out[rows[first : first + step]] = slab
+
+
+def _from_lists(array: pa.Array) -> Ragged:
+    lengths = _list_lengths(array)
+    bad = array.is_null().to_numpy(zero_copy_only=False)
+    inner, shape = array.flatten(), []
+    wrong_frames = np.zeros(len(inner), bool)
+    frames = np.arange(len(inner)) if is_list(inner.type) else None  # of each element at the present depth
+    while frames is not None and is_list(inner.type):
+        widths = _list_lengths(inner)
+        shape.append(int(np.bincount(widths).argmax()) if len(widths) else 0)
+        wrong_frames[frames[widths != shape[-1]]] = True
+        inner = inner.flatten()
+        if is_list(inner.type) or inner.null_count:
+            frames = np.repeat(frames, widths)
+    if inner.null_count and not pa.types.is_floating(inner.type):  # a float that is missing becomes NaN
+        missing = inner.is_null().to_numpy(zero_copy_only=False)
+        wrong_frames[missing if frames is None else frames[missing]] = True
+    if not wrong_frames.any():
+        frame_count = int(lengths.sum())
+        return Ragged(inner.to_numpy(zero_copy_only=False).reshape(frame_count, *shape), lengths, bad)
+    bad[np.searchsorted(np.cumsum(lengths), np.flatnonzero(wrong_frames), side="right")] = True
+    return _from_lists(array.take(pa.array(np.arange(len(array)), mask=bad)))
+
+
+def _list_lengths(array: pa.Array) -> np.ndarray:
+    return pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
+
+
+def _is_shaped(kind: pa.DataType) -> bool:
+    """The storage of Arrow's and Ray's tensors of varying shape."""
+    return pa.types.is_struct(kind) and {each.name for each in kind} == {"data", "shape"}
+
+
+def _from_shaped(array: pa.StructArray) -> Ragged:
+    arrays: list[np.ndarray | None] = []
+    for row in array:
+        if row.is_valid and row["data"].is_valid:
+            shape = [size for size in row["shape"].as_py() if size >= 0]  # Ray pads shapes with -1
+            arrays.append(row["data"].values.to_numpy(zero_copy_only=False).reshape(shape or -1))
+        else:
+            arrays.append(None)
+    return from_arrays(arrays)
+
+
+def _tensor_shape(field: pa.Field) -> Any:
+    """The shape of a column of equal tensors. Ray's type is only metadata in a process that has not imported Ray."""
+    metadata = field.metadata or {}
+    if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
+        try:
+            return json.loads(metadata[b"ARROW:extension:metadata"])
+        except ValueError:
+            raise ValueError(f"the shape of '{field.name}' is pickled; write it again with a newer Ray") from None
+    return getattr(field.type, "shape", None) if not is_list(getattr(field.type, "value_type", pa.null())) else None

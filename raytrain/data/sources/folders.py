@@ -1,0 +1,71 @@
+"""A file for each record: audio gives `speech`, `.npy` gives `feats`, and text gives `text`. The stem is the id."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data import headers
+from raytrain.data.cache import stamps
+from raytrain.data.listing import TEXT, Listing, Origin, Part, Work, join
+from raytrain.errors import InputError
+from raytrain.files import Location
+from raytrain.text import decode_text
+
+AUDIO_SUFFIXES = headers.AUDIO_SUFFIXES + headers.UNREADABLE_SUFFIXES
+TEXT_SUFFIXES = ("txt", "text", "md")
+FILES_PER_JOB = 256
+
+
+def audio_origin(name: str, files: list[str]) -> Origin:
+    return Origin(name, ["audio", files], lambda work: _list_files(name, files, "speech"))
+
+
+def array_origin(name: str, files: list[str]) -> Origin:
+    return Origin(name, ["arrays", files], lambda work: _list_files(name, files, "feats"))
+
+
+def text_origin(name: str, files: list[str]) -> Origin:
+    return Origin(name, ["text", files, stamps(files)], partial(_list_texts, name, files))
+
+
+def _list_files(name: str, files: list[str], field: str) -> Listing:
+    try:
+        paths = pa.array(files, TEXT)
+    except UnicodeEncodeError as error:
+        raise InputError(f"the name of {error.object!r} is not UTF-8; rename it") from None
+    listing = _listing(name, files)
+    listing.columns[f"entry:{field}"] = paths
+    return listing
+
+
+def _listing(name: str, files: list[str]) -> Listing:
+    names = [file.rpartition("/")[2] if file.startswith("/") else Location.of(file).name for file in files]
+    columns = {
+        "id": pa.array([each.rpartition(".")[0] or each for each in names], TEXT),
+        "file": pa.array(np.zeros(len(files), np.int32)),
+        "line": pa.array(np.arange(len(files))),
+    }
+    return Listing(columns, [name], "", roots=[Location.of(name)])
+
+
+def _list_texts(name: str, files: list[str], work: Work) -> Listing:
+    jobs = [files[first : first + FILES_PER_JOB] for first in range(0, len(files), FILES_PER_JOB)]
+    listing = _listing(name, files)
+    texts = join(work.map(_read_texts, jobs, "reading texts"), [name], "")
+    listing.columns = texts.columns | listing.columns
+    return listing
+
+
+def _read_texts(files: list[str]) -> Part:
+    texts, problems = [], []
+    for file in files:
+        try:
+            text = decode_text(Location.of(file).read_bytes(), file)
+            problem = None if text else f"'{file}' is empty"
+        except (InputError, OSError) as error:
+            text, problem = "", str(error)
+        texts.append(text)
+        problems.append(problem)
+    columns = {"value:text": pa.array(texts, TEXT), "problem:text": pa.array(problems, TEXT)}
+    return Part(columns | {"line": pa.array(np.arange(len(files)))})

@@ -1,0 +1,97 @@
+"""Data given in Python. Only reading it can tell whether it changed, so each run packs it once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data.index_file import serialise, write_named_by_content
+from raytrain.data.listing import Listing, Origin, Part, Work, join, stored
+from raytrain.data.records import to_columns
+from raytrain.data.row_groups import Group
+from raytrain.data.sources.tables import holds_files, list_table, number_rows
+from raytrain.errors import InputError
+from raytrain.files import Location
+
+SHARD_BYTES = 256 << 20
+RECORDS_PER_JOB = 256
+
+
+def origin(data: Any) -> Origin:
+    name = f"the {type(data).__name__} given in Python"
+    if hasattr(data, "map_batches") and hasattr(data, "iter_batches"):
+        read = _list_ray_dataset
+    elif hasattr(data, "__arrow_c_stream__"):  # pyarrow, pandas, Polars
+        read = _list_table
+    elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+        read = _list_map_style
+    else:
+        raise InputError(f"{name} is not a source; give a path, a table, a Ray Dataset or a dataset with __len__")
+
+    def list_records(work: Work) -> Listing:
+        listing = join(number_rows(read(data, work)), [name], "row")
+        listing.roots = [Location.of(".")]
+        return listing
+
+    return Origin(name, None, list_records)
+
+
+def _list_table(data: Any, work: Work) -> list[Part]:
+    table = pa.table(data)
+    rows = max(1, table.num_rows * SHARD_BYTES // max(1, table.nbytes))
+    return [_store(work.folder, table.slice(first, rows)) for first in range(0, table.num_rows, rows)]
+
+
+def _store(folder: Location, table: pa.Table) -> Part:
+    group = None
+    if holds_files(table):  # these stay compressed
+        group = Group(str(write_named_by_content(folder, "table", serialise(table))), "", 0)
+    return list_table(table, folder, group=group, root=Location.of("."))
+
+
+def _list_ray_dataset(dataset: Any, work: Work) -> list[Part]:
+    """Ray's tasks write the shards, and only their descriptions come here."""
+    import pickle
+
+    folder = work.folder
+
+    def write_shard(table: pa.Table) -> pa.Table:
+        parts = [pickle.dumps(_store(folder, table))] if table.num_rows else []
+        return pa.table({"part": pa.array(parts, pa.large_binary())})
+
+    described = dataset.map_batches(write_shard, batch_size=None, batch_format="pyarrow")
+    options = described.context.execution_options
+    ordered, options.preserve_order = options.preserve_order, True  # a resume must see the records in the same order
+    try:
+        batches = described.iter_batches(batch_size=None, batch_format="pyarrow")
+        return [pickle.loads(part) for batch in batches if batch.num_rows for part in batch["part"].to_pylist()]
+    finally:
+        options.preserve_order = ordered
+
+
+def _list_map_style(dataset: Any, work: Work) -> list[Part]:
+    size = len(dataset)
+    step = max(RECORDS_PER_JOB, min(size // 1024, 4096))
+    jobs = [range(first, min(first + step, size)) for first in range(0, size, step)]
+    return work.map(partial(_store_items, dataset, work.folder), jobs, "packing")
+
+
+def _store_items(dataset: Any, folder: Location, numbers: range) -> Part:
+    return stored(folder, *to_columns([_as_record(dataset[number]) for number in numbers]), np.array(numbers))
+
+
+def _as_record(item: Any) -> Mapping[str, Any]:
+    if isinstance(item, Mapping):
+        return item
+    if hasattr(item, "_asdict"):
+        return item._asdict()
+    if not isinstance(item, tuple | list):
+        return {"input": item}
+    if len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping):  # ESPnet's datasets
+        return {"id": item[0], **item[1]}
+    names = ["input", "target"] if len(item) <= 2 else [f"item{at}" for at in range(len(item))]
+    return dict(zip(names, item, strict=False))

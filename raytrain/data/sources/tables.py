@@ -1,0 +1,129 @@
+"""Parquet and Arrow files. Their sequences stay where they are, and are read a row group at a time."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.config.source import Source
+from raytrain.data.cache import stamps
+from raytrain.data.headers import Header, read_header
+from raytrain.data.listing import ID_NAMES, TEXT, Listing, Origin, Part, Work, describe, join, stored
+from raytrain.data.measuring import header_columns, resolve
+from raytrain.data.parallel import overlapped
+from raytrain.data.ragged import Ragged, from_arrow, is_number, is_sequence
+from raytrain.data.row_groups import Group, column_names, count_groups, file_bytes, read_group
+from raytrain.errors import InputError
+from raytrain.files import Location, is_uri
+
+SUFFIXES = ("parquet", "pq", "parq", "arrow", "arrows", "feather", "ipc")
+_RATE_COLUMNS = ("sample_rate", "sampling_rate")
+_AUDIO_MAGIC = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"NIST", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3", b"\x93NUMPY")
+
+
+def origin(name: str, files: list[str]) -> Origin:
+    files = [file for file in files if not Location.of(file).name.startswith("cache-")] or files  # Hugging Face's own
+    stamped = list(zip(files, stamps(files), strict=True))
+    return Origin(name, ["tables", stamped], partial(_list, stamped))
+
+
+def holds_files(table: pa.Table) -> list[str]:
+    """Columns of whole audio files: Hugging Face's struct of bytes and path, or just the bytes."""
+    found = []
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if pa.types.is_struct(field.type) and {each.name for each in field.type} == {"bytes", "path"}:
+            first = next((row for row in column if row.is_valid), None)
+            content = first and first["bytes"].as_py()
+            if not content or content.startswith(_AUDIO_MAGIC) or not content.startswith((b"\x89PNG", b"\xff\xd8")):
+                found.append(field.name)
+        elif pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type):
+            if any(row.is_valid and row.as_py().startswith(_AUDIO_MAGIC) for row in column[:8]):
+                found.append(field.name)
+    return found
+
+
+def list_table(table: pa.Table, folder: Location, file: int = 0, group: Group | None = None, root: Any = None) -> Part:
+    """Without a `group` to read them from again, the sequences go into a shard."""
+    if twice := [name for name in table.column_names if table.column_names.count(name) > 1]:
+        raise InputError(f"the table has two columns named '{twice[0]}'")
+    plain: dict[str, Any] = {}
+    sequences: dict[str, Ragged] = {}
+    more: dict[str, Any] = {}
+    embedded, in_place = holds_files(table), group is not None
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if field.name in embedded:
+            more |= {f"{kind}:{field.name}": values for kind, values in _embedded(field.name, column, root).items()}
+        elif pa.types.is_struct(field.type) and {"array", "sampling_rate"} <= {each.name for each in field.type}:
+            members = dict(zip((each.name for each in field.type), column.flatten(), strict=True))
+            sequences[field.name] = from_arrow(members["array"], field.type.field("array"))
+            more[f"rate:{field.name}"], in_place = members["sampling_rate"], False
+        elif is_sequence(field.type):
+            sequences[field.name] = from_arrow(column, field)
+        elif not field.name.startswith("__index_level_"):  # pandas' row numbers
+            plain[field.name] = column.cast(field.type.value_type) if pa.types.is_dictionary(field.type) else column
+    signals = [
+        name for name, ragged in sequences.items() if ragged.values.dtype.kind == "f" and ragged.values.ndim == 1
+    ]
+    for name in _RATE_COLUMNS:
+        if name in plain and is_number(plain[name].type) and len(signals) == 1:
+            more.setdefault(f"rate:{signals[0]}", plain[name].cast(pa.int64(), safe=False))
+    lines = np.arange(1, table.num_rows + 1)
+    if in_place:
+        return Part(describe(plain, sequences, lines, file) | more, group=group)
+    part = stored(folder, plain, sequences, lines, file)
+    return Part(part.columns | more, part.shard, group if embedded else None)
+
+
+def number_rows(parts: list[Part]) -> list[Part]:
+    """Parts count their rows from 1; make them go on through each file."""
+    seen: dict[int, int] = {}
+    for part in parts:
+        if size := len(part.columns["line"]):
+            file = part.columns["file"][0].as_py()
+            part.columns["line"] = pa.array(np.arange(1, size + 1) + seen.get(file, 0))
+            seen[file] = seen.get(file, 0) + size
+    return parts
+
+
+def _list(files: list[tuple[str, str]], work: Work) -> Listing:
+    counts = overlapped(lambda file: _reading(file[0], count_groups, *file), files, is_uri(files[0][0]))
+    jobs = [(at, Group(*file, number)) for at, file in enumerate(files) for number in range(counts[at])]
+    job = partial(_list_group, work.source, work.folder, bool(work.sample_rate))
+    return join(number_rows(work.map(job, jobs, "indexing")), [path for path, _ in files], "row")
+
+
+def _list_group(source: Source, folder: Location, resampling: bool, job: tuple[int, Group]) -> Part:
+    file, group = job
+    names, wanted = column_names(group), {*source.fields, *source.rename}
+    if source.fields and wanted <= set(names):  # otherwise all are read, for a message that lists them
+        names = [name for name in names if name in wanted or name.lower() in ID_NAMES]
+    table = _reading(group.path, read_group, group, names)
+    root = Location.of(source.root) if source.root else Location.of(group.path).parent
+    # A resampler seeks, so samples that state a rate go into shards if the config asks for one.
+    movable = resampling and set(_RATE_COLUMNS) & set(names) and not holds_files(table)
+    return _reading(group.path, list_table, table, folder, file, None if movable else group, root)
+
+
+def _reading(path: str, function: Any, *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+
+
+def _embedded(name: str, column: pa.ChunkedArray, root: Location) -> dict[str, Any]:
+    names = [None] * len(column)
+    if pa.types.is_struct(column.type):
+        names = column.flatten()[column.type.get_field_index("path")].to_pylist()
+    paths, headers = [], []
+    for content, entry in zip(file_bytes(column), names, strict=True):
+        path = "" if content.is_valid else resolve(entry or "", root)
+        header = Header(problem="is missing")
+        if content.is_valid or path:
+            header = read_header(path, content.as_buffer() if content.is_valid else None)
+        paths.append(path)
+        headers.append(header._replace(problem=header.problem and f"'{entry or name}' {header.problem}"))
+    return header_columns(paths, headers) | {"stem": pa.array(names, TEXT)}
