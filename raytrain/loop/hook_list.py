@@ -1,0 +1,80 @@
+"""A run's hooks, in order, as one worker calls them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from raytrain.loop.hook import Hook
+from raytrain.loop.logger import LoggerHook
+from raytrain.loop.run import Run
+
+STAGES = tuple(name for name in vars(Hook) if name.startswith(("before_", "after_", "on_")))
+
+
+def by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
+    """In calling order. The second hook of one name is `Name#2`."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for hook in hooks:
+        name = hook.name or type(hook).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = hook
+    return dict(sorted(named.items(), key=lambda item: item[1].priority))
+
+
+class HookList:
+    def __init__(self, hooks: Sequence[Hook], run: Run) -> None:
+        self._run = run
+        everyone = by_name(hooks)
+        self.named = {name: hook for name, hook in everyone.items() if run.is_main or not hook.main_only}
+        self.variants = {hook.variant: hook for hook in everyone.values() if hook.variant}
+        self._loggers = {name: hook for name, hook in everyone.items() if isinstance(hook, LoggerHook)}
+        self._due: list[str] = []
+        self._calls = {stage: self._overriding(stage) for stage in STAGES}
+
+    def has(self, stage: str) -> bool:
+        return bool(self._calls[stage])
+
+    def call(self, stage: str) -> None:
+        for method in self._calls[stage]:
+            method(self._run)
+
+    def begin_windows(self) -> None:
+        """At an epoch's start."""
+        self._run.meter.mark("epoch")
+        for name, logger in self._loggers.items():
+            if logger.by_epoch or self._run.step == 0:
+                self._run.meter.mark(f"log {name}")
+
+    def after_train_iter(self) -> None:
+        """That stage, with the windows that end at this step. Workers meet here even for a main-only logger."""
+        run = self._run
+        self._due = [name for name, logger in self._loggers.items() if logger.is_due(run)]
+        if self._due:
+            run.meter.sync()
+        self.call("after_train_iter")
+        for name in self._due:
+            run.meter.mark(f"log {name}")
+            if self._loggers[name].reset_flag:
+                run.window = {}
+
+    def _overriding(self, stage: str) -> list[Callable[[Run], Any]]:
+        """Hooks that leave a stage alone are not called, so they cost nothing there."""
+        calls = []
+        for name, hook in self.named.items():
+            method = getattr(hook, stage)
+            if getattr(method, "__func__", None) is not getattr(Hook, stage):
+                calls.append(method)
+            if isinstance(hook, LoggerHook) and stage == "after_train_iter":
+                calls.append(self._log_window(name, hook))
+            elif isinstance(hook, LoggerHook) and stage == "after_epoch":
+                calls.append(lambda run, logger=hook: logger.log_epoch(run, dict(run.metrics)))
+        return calls
+
+    def _log_window(self, name: str, logger: LoggerHook) -> Callable[[Run], None]:
+        def log(run: Run) -> None:
+            if name in self._due:
+                run.window = run.values_since(f"log {name}")
+                logger.log(run, dict(run.window))
+
+        return log

@@ -1,0 +1,247 @@
+"""The loop that every worker runs."""
+
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from time import perf_counter
+from typing import Any
+
+from raytrain.data.feed import Feed
+from raytrain.display import Line, Show, show_nothing
+from raytrain.errors import RunError
+from raytrain.loop.course import BETWEEN_EPOCHS, TRAIN, Course, is_last
+from raytrain.loop.hook_list import HookList, by_name
+from raytrain.loop.job import Job
+from raytrain.loop.meter import Meter
+from raytrain.loop.model import prepare_model
+from raytrain.loop.passes import Passes, choose_strategy
+from raytrain.loop.randomness import numerics, reseed
+from raytrain.loop.reader import Reader
+from raytrain.loop.run import Run
+from raytrain.loop.state import State
+from raytrain.loop.team import PeerLost, Team, is_lost_peer
+from raytrain.loop.update import Update
+from raytrain.nbest.ranking import check_criteria, is_due
+from raytrain.seeds import derive_seed
+from raytrain.store.folder import RunFolder
+from raytrain.store.writer import Writer
+
+
+def train(job: Job, team: Team, feed: Feed, show: Show, interrupted: Callable[[], bool]) -> None:
+    """Train from the run folder's newest checkpoint until the end, or until any worker's `interrupted()` is true."""
+    folder = RunFolder(job.config.output)
+    try:
+        newest = folder.newest_checkpoint() if team.rank == 0 else None
+        name = team.from_main(newest.name if newest else None)
+        checkpoint = folder.checkpoint(name) if name else None
+        same_team = checkpoint is not None and checkpoint.about["workers"] == team.world_size
+        threads = checkpoint.about["threads"] if checkpoint and same_team else None
+        with numerics(job.config.train, threads), closing(Writer()) as writer:
+            Loop(job, team, feed, show, interrupted, folder, writer, resuming=bool(checkpoint)).fit(checkpoint)
+    except RuntimeError as error:
+        if is_lost_peer(error):
+            raise PeerLost(str(error)) from error
+        raise
+
+
+class _Pause(Exception):
+    """The workers have agreed to save and leave."""
+
+
+class Loop:
+    def __init__(
+        self,
+        job: Job,
+        team: Team,
+        feed: Feed,
+        show: Show,
+        interrupted: Callable[[], bool],
+        folder: RunFolder,
+        writer: Writer,
+        resuming: bool,
+    ) -> None:
+        config, task = job.config, job.task
+        self._valid, self._interrupted = job.data.valid, interrupted
+        variants = [f"valid_{hook.variant}" for hook in by_name(job.hooks).values() if hook.variant]
+        self.course = Course(config.train, job.data, ("valid", *variants) if self._valid else ())
+        model = prepare_model(config, task, team, show, resuming)
+        self.strategy = choose_strategy(config, model, team)
+        self.passes = Passes(config, task, self.strategy)
+        self.update = update = Update(config, task, self.strategy, self.course)
+        self.reader = Reader(feed, self.course, self.strategy.share, team.device)
+        self.run = Run(config, task, model, update.optimizer, update.scheduler, team, Meter(team), folder, writer, show)
+        self.hooks = HookList(job.hooks, self.run)
+        self.state = State(job, self.run, self.strategy, update, self.hooks)
+
+    def fit(self, checkpoint: Any) -> None:
+        run = self.run
+        try:
+            self.start(checkpoint)
+            while not run.cursor.finished(run.config.train):
+                self.epoch()
+            run.interrupted = False  # a signal after the last step comes too late to matter
+        except _Pause:
+            self.state.save()
+        except BaseException as error:
+            run.exception = error
+            self.hooks.call("on_exception")
+            raise
+        finally:
+            self.reader.close()
+        self.stage("after_run")
+
+    def start(self, checkpoint: Any) -> None:
+        """A resume enters the stages that it was in again, for what hooks set up there, and then restores once more
+        to undo whatever they did to saved state a second time."""
+        run = self.run
+        if checkpoint is None:
+            self.stage("before_run")
+            return
+        state = checkpoint.load()
+        self.state.restore(checkpoint.about, state)
+        self.state.tidy_epochs()
+        self.stage("before_run")
+        if run.cursor.phase != BETWEEN_EPOCHS:
+            run.model.train()
+            self.stage("before_train_epoch")
+        if run.cursor.phase.startswith("valid"):
+            run.model.eval()
+            self.stage("before_val_epoch")
+        self.state.restore(checkpoint.about, state)
+
+    def epoch(self) -> None:
+        run, cursor = self.run, self.run.cursor
+        if cursor.phase == BETWEEN_EPOCHS:
+            cursor.epoch += 1
+            cursor.enter(TRAIN)
+            self.hooks.begin_windows()
+            run.model.train()
+            self.stage("before_train_epoch")
+            self.vote()
+            if cursor.stopping:  # before the epoch's first step, so there is no such epoch
+                cursor.epoch -= 1
+                cursor.enter(BETWEEN_EPOCHS)
+                self.state.save()
+                return
+        if cursor.phase == TRAIN:
+            self.train_epoch()
+            if self.course.validates(cursor.epoch, cursor.step, cursor.stopping):
+                cursor.enter("valid")
+                run.model.eval()
+                self.stage("before_val_epoch")
+        if cursor.phase != TRAIN:
+            self.validate()
+        self.end_epoch()
+
+    def train_epoch(self) -> None:
+        run, cursor, hooks, meter = self.run, self.run.cursor, self.hooks, self.run.meter
+        run.epoch_steps = self.course.epoch_steps(cursor.epoch, cursor.step - cursor.position)
+        self.strategy.begin_epoch()
+        asked = perf_counter()
+        for batch in () if cursor.stopping else self.reader.read(cursor, run.epoch_steps):
+            arrived, run.batch = perf_counter(), batch.fields
+            self.stage("before_train_iter")
+            scores = self.passes.train(batch, cursor.step)
+            if run.config.train.exact:  # each worker's last micro-batch has left it a random state of its own
+                self.reseed("update")
+            meter.add_scores(TRAIN, scores, self.update.step())
+            cursor.step += 1
+            cursor.position += 1
+            run.outputs, done = self.passes.outputs, perf_counter()
+            meter.add_timing(batch.rows, arrived - asked, done - asked)
+            hooks.after_train_iter()
+            save = self.vote()
+            if run.interrupted:
+                raise _Pause
+            if save:
+                self.state.save()
+            if cursor.stopping:
+                break
+            asked = perf_counter()
+        meter.sync()
+        run.metrics = run.values_since("epoch")
+        self.check_skipped()
+        self.strategy.buffers.follow_main(run.team, statistics=True)
+        self.stage("after_train_epoch")
+        self.vote()
+
+    def validate(self) -> None:
+        run, cursor, phases = self.run, self.run.cursor, self.course.valid_phases
+        assert self._valid is not None
+        run.epoch_steps, started = self._valid.steps(cursor.epoch), perf_counter()
+        for phase in phases[phases.index(cursor.phase) :]:
+            if phase != cursor.phase:
+                cursor.enter(phase)
+            owner = self.hooks.variants.get(phase.partition("_")[2])
+            with owner.swapped(run) if owner else nullcontext():
+                for batch in self.reader.read(cursor, run.epoch_steps):
+                    run.batch = batch.fields
+                    self.stage("before_val_iter")
+                    run.meter.add_scores(phase, self.passes.validate(batch))
+                    cursor.position += 1
+                    run.outputs = self.passes.outputs
+                    self.hooks.call("after_val_iter")
+                    self.vote()
+                    if run.interrupted:
+                        raise _Pause
+        run.meter.add_seconds("time.valid", perf_counter() - started)
+        run.meter.sync()
+        means = run.meter.since("epoch").means()
+        run.metrics |= {name: mean for name, mean in means.items() if name.startswith(("valid", "time.valid"))}
+        self.stage("after_val_epoch")
+
+    def end_epoch(self) -> None:
+        run, cursor = self.run, self.run.cursor
+        line = history_line(run)
+        unchecked = [criterion for criterion in run.config.criteria if not is_due(run.history, criterion)]
+        check_criteria(unchecked, line, run.show if run.is_main else show_nothing)
+        run.history.append(line)
+        self.update.end_epoch(run.metrics)
+        cursor.enter(BETWEEN_EPOCHS)
+        self.stage("after_epoch")
+        if self.vote() or cursor.finished(run.config.train):
+            self.state.save(epoch_weights=True)
+        else:
+            line["saved"] = False
+
+    def stage(self, name: str) -> None:
+        """Call a stage's hooks, with a random state that a resume would give them too."""
+        if self.hooks.has(name):
+            self.reseed(name)
+            self.hooks.call(name)
+
+    def reseed(self, purpose: str) -> None:
+        run = self.run
+        reseed(derive_seed(run.config.seed, purpose, run.cursor.step, run.cursor.position), run.device)
+
+    def vote(self) -> bool:
+        """Agree on stopping and on leaving. Returns whether any worker wants a checkpoint."""
+        run = self.run
+        run.writer.check()
+        stop, save, run.interrupted = run.team.any((run.wants_stop, run.wants_save, self._interrupted()))
+        run.cursor.stopping |= stop
+        return save
+
+    def check_skipped(self) -> None:
+        run, cursor = self.run, self.run.cursor
+        if run.metrics["skipped"] < cursor.position:
+            return
+        if self.update.scale_is_settling and not is_last(run.config.train, cursor.epoch, cursor.step):
+            if run.is_main:
+                run.show(Line(f"epoch {cursor.epoch} only lowered fp16's loss scale", warning=True))
+            return
+        raise RunError(
+            f"the gradient was not finite in any of the {cursor.position} steps of epoch {cursor.epoch}, so all were "
+            "skipped; look for NaN or inf in the data and the loss, or lower train.optimizer.lr"
+        )
+
+
+def history_line(run: Run) -> dict[str, Any]:
+    """Holds nothing that depends on time, so that a broken run and an unbroken one have the same history."""
+    line: dict[str, Any] = {"epoch": run.epoch, "step": run.step, TRAIN: {}}
+    for name, value in run.metrics.items():
+        phase, _, stat = name.partition(".")
+        if stat and phase.partition("_")[0] in (TRAIN, "valid"):
+            line.setdefault(phase, {})[stat] = float(value)
+    if run.metrics.get("skipped"):
+        line["skipped"] = int(run.metrics["skipped"])
+    return line
