@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from raytrain.loop.hook import Hook, Priority
     from raytrain.loop.run import Run
     from raytrain.reporting import report
+    from raytrain.results import Result
     from raytrain.task import Task
-    from raytrain.trainer import Result, Trainer, build_trainer
+    from raytrain.trainer import Trainer, build_trainer
     from raytrain.tune import sweep
 
 __all__ = [
@@ -46,7 +47,7 @@ _HOMES = {
     "InputError": "errors",
     "Interrupted": "errors",
     "Priority": "loop.hook",
-    "Result": "trainer",
+    "Result": "results",
     "Run": "loop.run",
     "RunError": "errors",
     "Task": "task",

@@ -43,6 +43,8 @@ class Config(Section):
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
     hooks: Annotated[list[HookConfig], OneOrMany] = []
     """Hooks beside the default ones."""
+    report: bool = True
+    """Write `report.html` at the end."""
     sweep: SweepConfig | None = None
     """What `raytrain sweep` searches; `raytrain train` does not use it."""
 

@@ -15,6 +15,8 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000  # with every alias written out
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
+_PASTED_SPACE = re.compile(r"(?m)^[ \u00a0-]+|:\u00a0+")  # no-break spaces from a web page, where YAML needs spaces
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
@@ -51,6 +53,7 @@ def parse_yaml(text: str, where: str) -> Any:
         raise InputError(f"{where}: a config may be {MAX_BYTES >> 20} MiB at most")
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids
+    text = _PASTED_SPACE.sub(lambda match: match[0].replace("\u00a0", " "), text)
     try:
         _check_size(text, where)
         return yaml.load(text, _Loader)

@@ -1,0 +1,212 @@
+"""The command line. Each command imports what it needs itself, so that `--help` and a config error come at once."""
+
+import json
+import math
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from raytrain import __version__
+from raytrain.display import Display, printable
+from raytrain.errors import InputError, Interrupted, RunError
+
+app = typer.Typer(
+    help="Train on long sequences with Ray, and average the n best epochs.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON config.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("-o", "--override", metavar="KEY=VALUE", help="Change a config key, such as train.epochs=5."),
+]
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+Weights = Annotated[str | None, typer.Option(metavar="FILE", help="Default: the first criterion's average.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"raytrain {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    config: ConfigFile,
+    override: Overrides = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Delete the run in `output` and start anew.")] = False,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Resume although the config or the data has changed.")
+    ] = False,
+) -> None:
+    """Train, or resume, then average the n best epochs."""
+    from raytrain.config import Config
+    from raytrain.config.loading import requested_action
+
+    loaded, action = Config.load(config, override or ()), requested_action(config, override or ())
+    if action.command == "check":
+        _check(loaded)
+    elif action.command == "evaluate":
+        evaluate(loaded.output, action.weights)
+    elif action.command == "export":
+        export(loaded.output, action.format, action.weights)
+    else:
+        from raytrain.trainer import Trainer
+
+        print(printable(Trainer(loaded, overwrite=overwrite, accept_changes=accept_changes).fit().summary()))
+
+
+@app.command()
+def sweep(config: ConfigFile, override: Overrides = None) -> None:
+    """Run or resume a Tune sweep, then average each trial's n best."""
+    from raytrain.config import Config
+
+    loaded = Config.load(config, override or ())
+    from raytrain import tune
+
+    print(printable(tune.sweep(loaded).summary()))
+
+
+@app.command()
+def average(
+    inputs: Annotated[list[str], typer.Argument(metavar="RUN | FILE...", help="A run, or weight files, best first.")],
+    by: Annotated[list[str] | None, typer.Option(metavar="CRITERION", help="Such as valid.loss:min.")] = None,
+    n: Annotated[str | None, typer.Option("--n", metavar="3,5", help="How many epochs each average takes.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Where the average goes.")] = None,
+) -> None:
+    """Average a run's n best epochs, also while it trains, or weight files."""
+    from raytrain import averaging
+
+    with Display() as show:
+        written = averaging.average(inputs, out, by=by, n=n, show=show)
+    print(printable("\n".join(written)))
+
+
+@app.command()
+def evaluate(
+    run: RunPath,
+    weights: Weights = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="Default: the run's validation set.")] = None,
+) -> None:
+    """Print a model's scores as one JSON object."""
+    from raytrain import evaluation
+
+    with Display() as show:
+        scores = evaluation.evaluate(run, weights, data, show=show)
+    print(json.dumps({name: score if math.isfinite(score) else None for name, score in scores.items()}))
+
+
+@app.command()
+def check(config: ConfigFile, override: Overrides = None) -> None:
+    """Check config and data, and print the plan's figures, without a cluster."""
+    from raytrain.config import Config
+
+    _check(Config.load(config, override or ()))
+
+
+def _check(config: Any) -> None:
+    from raytrain import checking
+
+    with Display() as show:
+        text = checking.check(config, show=show)
+    print(printable(text))
+
+
+@app.command()
+def export(
+    run: RunPath,
+    format: Annotated[str, typer.Option(metavar="safetensors|pt2|onnx", help="The file's format.")] = "safetensors",
+    weights: Weights = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Default: beside the weights.")] = None,
+) -> None:
+    """Write a model for inference, and check its outputs against the original's."""
+    from raytrain import exporting
+
+    print(printable(exporting.export(run, format, weights, out)))
+
+
+@app.command()
+def report(folder: Annotated[str, typer.Argument(metavar="RUN_OR_SWEEP")]) -> None:
+    """Write report.html."""
+    from raytrain import reporting
+
+    print(printable(reporting.report(folder)))
+
+
+@app.command()
+def init(folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new or empty folder.")]) -> None:
+    """Write a working task, config and data to start from."""
+    from raytrain import starter
+
+    print(printable(starter.init(folder)))
+
+
+@app.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for editors."""
+    from raytrain.config.reference import json_schema
+
+    print(json.dumps(json_schema(), indent=2))
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exits 0 on success, 2 for a wrong config or input, 1 for a failed run and 128 + signal when interrupted."""
+    previous = {number: signal.signal(number, _interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run(arguments)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _run(arguments: Sequence[str] | None) -> NoReturn:
+    command = typer.main.get_command(app)
+    invoke = command.invoke
+
+    def invoke_and_report(context: Any) -> Any:
+        """Inside typer, which would take an interruption for its own and print nothing."""
+        try:
+            return invoke(context)
+        except Interrupted as interruption:
+            _fail(str(interruption), 128 + interruption.signum)
+        except (InputError, RunError) as error:
+            _fail("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), 2 - isinstance(error, RunError))
+
+    command.invoke = invoke_and_report  # type: ignore[method-assign, assignment]
+    command.main(arguments, prog_name="raytrain")
+    sys.exit(0)
+
+
+def _interrupt(signum: int, frame: object) -> NoReturn:
+    """Outside training there is nothing to save, but what is open must still be closed."""
+    raise Interrupted("interrupted; run the same command again to go on", signum)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(printable(message), file=sys.stderr)
+    sys.exit(status)
+
+
+def _show_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+) -> None:
+    place = "" if category.__module__.startswith("raytrain.") else f" ({filename}:{lineno})"
+    print(printable(f"warning: {message}{place}"), file=sys.stderr)

@@ -1,0 +1,125 @@
+"""Scoring weights on a validation set, as the loop does after an epoch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from raytrain.cluster.devices import local_device
+from raytrain.config import Config
+from raytrain.data.feed import Share, Span
+from raytrain.data.split import Data, Split, default_cache, load_split
+from raytrain.display import Progress, Show, show_nothing
+from raytrain.errors import InputError
+from raytrain.files import Location
+from raytrain.loop.meter import Meter
+from raytrain.loop.model import build_model
+from raytrain.loop.passes import Passes
+from raytrain.loop.randomness import numerics
+from raytrain.loop.strategy import Strategy
+from raytrain.loop.team import Team
+from raytrain.loop.tensors import on_device
+from raytrain.store.folder import RunFolder
+from raytrain.store.names import average_file, best_file
+from raytrain.store.weights import load_weights
+from raytrain.task import Task, build_task
+
+Where = str | os.PathLike[str]
+
+
+class Scorer:
+    """Builds the model once, and scores any number of weights with it.
+
+    `workers` is how many the run had: a pass takes no more rows than it did on one of them.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        split: Split,
+        device: torch.device,
+        workers: int = 1,
+        show: Show = show_nothing,
+    ) -> None:
+        self._config, self._split, self._show = config, split, show
+        self._strategy = Strategy(config, build_model(config, task).eval(), Team(device))
+        self._strategy.micro_batch_size = config.data.micro_batch_size or -(-config.data.batch_size // workers)
+        self._passes = Passes(config, task, self._strategy)
+
+    def __call__(self, weights: Mapping[str, Any]) -> dict[str, float]:
+        self._strategy.load_weights(weights)
+        team, steps = self._strategy.team, self._split.steps(1)
+        meter = Meter(team)
+        feed = Data(self._split, self._split).feed([Span(False, 1, 0, steps)], Share())
+        with numerics(self._config.train), closing(on_device(feed, team.device)) as batches:
+            for batch in batches:
+                meter.add_scores("valid", self._passes.validate(batch))
+                self._show(Progress("scoring", batch.step + 1, steps))
+        meter.sync()
+        means = meter.since("start").means()
+        return {name.removeprefix("valid."): mean for name, mean in means.items() if name.startswith("valid.")}
+
+
+def evaluate(
+    run: Where,
+    weights: Where | None = None,
+    data: Any = None,
+    *,
+    task: type[Task] | None = None,
+    show: Show = show_nothing,
+) -> dict[str, float]:
+    """Score `weights` (default: the first criterion's average) on `data` (default: the run's validation set).
+
+    `task` is needed only for a class that config.yaml cannot name, such as one defined in a notebook.
+
+    >>> evaluate("exp/digits", data="new_recordings")
+    {'loss': 0.05, 'acc': 0.98}
+    """
+    config, own_task, folder = load_run(run, task)
+    if data is not None:
+        config = config.override({"data.valid": data})
+    elif not config.data.valid:
+        raise InputError(f"{folder.root} has no validation set; name one with --data")
+    elif any(str(source.path).endswith("given in Python>") for source in config.data.valid):
+        raise InputError(f"the validation set of {folder.root} was given in Python; name one with --data")
+    state = load_weights(find_weights(folder, config, weights))
+    cache = Location.of(config.data.cache) if config.data.cache else default_cache()
+    split = load_split(config, own_task, False, cache=cache, show=show)
+    workers = (folder.read_result() or {}).get("workers") or 1
+    return Scorer(config, own_task, split, _device(config), workers, show)(state)
+
+
+def load_run(run: Where, task: type[Task] | None = None) -> tuple[Config, Task, RunFolder]:
+    folder = RunFolder(run)
+    if not folder.root.exists():
+        raise InputError(f"run '{folder.root.name}' not found (looked in {folder.root.parent})")
+    folder.read_config()  # refuses a folder that is not a run
+    config = Config.load(str(folder.root / "config.yaml"), {"task": task} if task else {})
+    return config, build_task(config), folder
+
+
+def find_weights(folder: RunFolder, config: Config, weights: Where | None) -> Location:
+    """A path as given, else that name in the run folder; by default the first criterion's average."""
+    if weights is not None:
+        inside = folder.root / os.fspath(weights)
+        return inside if inside.exists() and not Location.of(weights).exists() else Location.of(weights)
+    default = folder.root / ((folder.read_result() or {}).get("weights") or average_file(config.criteria[0]))
+    if not default.exists():
+        raise InputError(
+            f"{folder.root} has no {default.name} yet; make it with `raytrain average`, or choose other weights, such "
+            f"as --weights {best_file(config.criteria[0])}"
+        )
+    return default
+
+
+def _device(config: Config) -> torch.device:
+    """A run that was trained on GPUs can be scored on a machine that has none."""
+    try:
+        return local_device(config.cluster)
+    except InputError:
+        return local_device(type(config.cluster)())

@@ -1,0 +1,77 @@
+"""What a finished run gives, and its closing summary."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.config import Criterion
+from raytrain.store.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class ScoredAverage:
+    """An entry of result.json's `averages`. It can be read by attribute or, like that entry, by key."""
+
+    path: str
+    criterion: str
+    epochs: list[int]
+    """Best first."""
+    scores: dict[str, float]
+    """On the validation set; none without one."""
+    best_epoch: int
+    best_scores: dict[str, float]
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def shortfall(self) -> str | None:
+        """How this is worse than the best single epoch, if it is."""
+        criterion = Criterion.parse(self.criterion)
+        stat, mode = ("loss", "min") if criterion.phase == "train" else (criterion.stat, criterion.mode)
+        if len(self.epochs) == 1 or stat not in self.scores or stat not in self.best_scores:
+            return None
+        own, best = _number(self.scores[stat]), _number(self.best_scores[stat])
+        if math.isnan(best) or (own <= best if mode == "min" else own >= best):
+            return None
+        return f"is worse than the best single epoch, {self.best_epoch}: {stat} {own:.5g} against {best:.5g}"
+
+
+@dataclass(frozen=True)
+class Result:
+    output: str
+    history: list[dict[str, Any]]
+    averages: dict[str, ScoredAverage]
+    """By names such as `valid.loss.ave_3best`."""
+    weights: str
+    """The path of the first criterion's largest average."""
+
+    @classmethod
+    def read(cls, folder: RunFolder, recorded: Mapping[str, Any]) -> Result:
+        averages = {
+            name: ScoredAverage(**{**entry, "path": str(folder.root / entry["path"])})
+            for name, entry in recorded["averages"].items()
+        }
+        return cls(str(folder.root), folder.read_history(), averages, str(folder.root / recorded["weights"]))
+
+    def summary(self) -> str:
+        """A table of each criterion's best epoch and its averages, with their validation scores."""
+        rows: dict[str, tuple[str, str]] = {}
+        for name, average in self.averages.items():
+            best = f"{name.rpartition('.')[0]}.best"
+            rows[best] = f"epoch {average.best_epoch}", _scores(average.best_scores)
+            rows[name] = f"epochs {', '.join(map(str, average.epochs))}", _scores(average.scores)
+        names, epochs = max(map(len, rows)), max(len(text) for text, _ in rows.values())
+        lines = [f"{name:<{names}}  {text:<{epochs}}  {scores}".rstrip() for name, (text, scores) in rows.items()]
+        return "\n".join([*lines, f"weights: {self.weights}"])
+
+
+def _scores(scores: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {_number(value):.5g}" for name, value in scores.items())
+
+
+def _number(value: float | None) -> float:
+    """JSON has null for a score that was not finite."""
+    return math.nan if value is None else value
