@@ -12,6 +12,7 @@ from raytrain.errors import InputError, suggest
 from raytrain.files import Location
 
 _loaded: dict[str, tuple[bytes, ModuleType]] = {}
+_shipped: dict[str, str] = {}
 
 
 def split_reference(reference: str) -> tuple[str | None, str]:
@@ -44,9 +45,19 @@ def load_class(reference: str, base: type, key: str) -> type:
     return found
 
 
-def loaded_files() -> list[ModuleType]:
-    """The modules that were loaded from `file.py:Class` references. Other machines cannot import them by name."""
-    return [module for _, module in _loaded.values()]
+def file_modules() -> dict[str, str]:
+    """For the file of each `file.py:Class` reference that was loaded, the name of its module."""
+    return {**_shipped, **{path: module.__name__ for path, (_, module) in _loaded.items()}}
+
+
+def file_texts() -> dict[str, bytes]:
+    """The source that each of those modules was made from, whatever its file says by now."""
+    return {module.__name__: source for source, module in _loaded.values()}
+
+
+def take_file_modules(modules: dict[str, str]) -> None:
+    """Resolve references as another process did, whose modules this one can import though it may lack their files."""
+    _shipped.update(modules)
 
 
 def _import_module(name: str, key: str) -> ModuleType:
@@ -63,6 +74,8 @@ def _import_module(name: str, key: str) -> ModuleType:
 def _import_file(file: str, key: str) -> ModuleType:
     """Run a file as a module, again only when its text has changed. Its folder is searched for its imports."""
     location = Location.of(file)
+    if str(location) in _shipped:
+        return importlib.import_module(_shipped[str(location)])
     if not location.exists():
         raise InputError(f"{key}: '{location.name}' not found (looked in {location.parent})")
     path, source = str(location), location.read_bytes()

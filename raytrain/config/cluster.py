@@ -18,8 +18,8 @@ class ClusterConfig(Section):
     """`auto`, `cpu`, `gpu`, some of this machine's GPUs such as `gpu:0,1`, or `xpu`, `hpu`, `npu` or `mps`."""
     address: str | None = None
     """A Ray cluster, or `local` for an embedded one. Default: that of the job or of `ray.init()`, else `local`."""
-    cpus_per_worker: Annotated[float, Field(ge=0)] = 1.0
-    """CPUs that Ray reserves for each worker."""
+    cpus_per_worker: Amount = 1.0
+    """CPUs that Ray reserves for each worker; a fraction lets workers share one."""
     gpus_per_worker: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The part of a GPU that each worker reserves: with 0.25, four workers or trials share one."""
     resources_per_worker: dict[str, Amount] = {}

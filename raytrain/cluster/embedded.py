@@ -1,0 +1,117 @@
+"""A Ray cluster of this process's own, on loopback. Imports no Ray, so that it can start before anything is loaded."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raytrain.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from raytrain.config.cluster import ClusterConfig
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which means loopback only, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_SOCKET_IFNAME": LOOPBACK,
+}
+_DEFAULTS = {
+    # Ray would start a process for each CPU, which Ray Train never uses: its actors have an environment of their own.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # Only a dashboard reads these.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+
+
+class Embedded:
+    """Starts at once and in the background; `ready` waits for it."""
+
+    def __init__(self, config: ClusterConfig, runs: int = 1) -> None:
+        self.environment = _token()  # what the driver needs to connect
+        environment = {**_DEFAULTS, **os.environ, **_SETTINGS, **self.environment, **_visible_gpus(config)}
+        for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_GCS_SERVER_PORT", "RAY_REDIS_ADDRESS"):
+            environment.pop(name, None)
+        self.folder = Path(_scratch_folder())
+        settings = {"folder": str(self.folder), "runs": runs, "cluster": config.model_dump(mode="json")}
+        with open(self.folder / "head.err", "wb") as errors:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "raytrain.cluster.head", json.dumps(settings)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=_with_raytrain(environment),
+                start_new_session=True,
+            )
+        self._reply: dict[str, Any] = {}
+
+    def ready(self) -> dict[str, Any]:
+        """The cluster's `address`, and the machine's real `cores`."""
+        assert self._process.stdout
+        if not self._reply:
+            line = self._process.stdout.readline()
+            if not line:
+                last = (self.folder / "head.err").read_text(errors="replace").strip().splitlines()[-3:]
+                raise RunError("\n".join(["Ray did not start (cluster.workers=0 trains without it):", *last]))
+            self._reply = json.loads(line)
+        return self._reply
+
+    def logs(self) -> list[Path]:
+        """The files in which Ray's own processes tell of trouble."""
+        logs = self.folder / "session_latest" / "logs"
+        return [self.folder / "head.err", logs / "raylet.out", logs / "gcs_server.out", *sorted(logs.glob("*.err"))]
+
+    def stop(self) -> None:
+        """Return when all of the cluster's processes are gone."""
+        assert self._process.stdin and self._process.stdout
+        if self._process.poll() is None:
+            # Closing is not enough where a forked child of this process holds the pipe as well.
+            os.write(self._process.stdin.fileno(), b"\n")
+        self._process.stdin.close()
+        self._process.stdout.close()
+        self._process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _token() -> dict[str, str]:
+    """A token for this cluster alone, so that Ray writes none into the user's home."""
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def _visible_gpus(config: ClusterConfig) -> dict[str, str]:
+    numbers, visible = config.gpu_numbers, os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not numbers:
+        return {}
+    names = [name for name in visible.split(",") if name] if visible is not None else range(max(numbers) + 1)
+    if max(numbers) >= len(names):
+        raise InputError(
+            f"cluster.device is {config.device}, but CUDA_VISIBLE_DEVICES='{visible}' leaves {len(names)} GPUs; "
+            "the numbers count among those, from 0"
+        )
+    return {"CUDA_VISIBLE_DEVICES": ",".join(str(names[number]) for number in numbers)}
+
+
+def _scratch_folder() -> str:
+    """Ray's sockets lie 70 characters below this folder, and a socket's path has about 100 at most."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    parent = parent if len(os.fsencode(parent)) <= 18 else "/tmp"
+    os.makedirs(parent, exist_ok=True)
+    return tempfile.mkdtemp(prefix="rt-", dir=parent)
+
+
+def _with_raytrain(environment: dict[str, str]) -> dict[str, str]:
+    """Let the cluster import a raytrain that is not installed, but runs from a checkout."""
+    root = Path(__file__).parents[2]
+    if root.name in ("site-packages", "dist-packages"):
+        return environment
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(root)]))}

@@ -1,0 +1,93 @@
+"""Ray Core: a head node without its extras, and what the public API does not tell."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+from ray._private import accelerators, node, parameter, ray_constants, state, utils, worker
+from ray._raylet import AuthenticationTokenLoader
+from ray.util.placement_group import PlacementGroup, remove_placement_group
+
+
+class _BareHead(node.Node):
+    def start_api_server(self, **options: Any) -> None:
+        """Even with `include_dashboard=False` Ray starts this process, and it asks cloud metadata addresses."""
+        self._webui_url = None
+
+
+def start_head(folder: str, **resources: Any) -> str:
+    """Start a head node that dies with this thread, with no dashboard, autoscaler or log monitor. Gives its address."""
+    settings = parameter.RayParams(
+        temp_dir=folder, include_dashboard=False, no_monitor=True, include_log_monitor=False, **resources
+    )
+    return _BareHead(settings, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True).gcs_address
+
+
+def usable_cores() -> int:
+    """The machine's cores, or fewer where a container or an affinity mask limits this process."""
+    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    cores = max(1, int(utils.get_num_cpus()))
+    return min(cores, len(mask)) if mask else cores
+
+
+def count_gpus() -> int:
+    """The GPUs that this process may use, found without loading torch."""
+    kind = accelerators.get_accelerator_manager_for_resource("GPU")
+    count, visible = kind.get_current_node_num_accelerators(), kind.get_current_process_visible_accelerator_ids()
+    return count if visible is None else min(count, len([name for name in visible if name != "-1"]))
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """Keep `ray.init` from replacing 127.0.0.1 by the machine's address. Ray reads these switches only on import.
+
+    Under `uv run` it would also copy the working directory, data and all, for workers that are on the same disk.
+    """
+    with (
+        _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        _replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def notices_to(write: Callable[[str], None]) -> Iterator[None]:
+    """Take the notices ("A worker died...") that Ray prints on stdout even with `log_to_driver=False`."""
+    with _replaced(worker, "print_to_stdstream", lambda data, ignore_prefix: write("\n".join(data["lines"]))):
+        yield
+
+
+def forget_token() -> None:
+    """Have Ray look for its token again, since a process may use one cluster after another."""
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def draining_nodes() -> set[str]:
+    return set(state.state.get_draining_nodes())
+
+
+def node_types() -> list[tuple[dict[str, float], int]]:
+    """The resources of each kind of node that an autoscaler may start, and how many at most (-1: no limit)."""
+    config = state.state.get_cluster_config()
+    return [(dict(group.resources), group.max_count) for group in config.node_group_configs] if config else []
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    return state.available_resources_per_node()
+
+
+def remove_group(hex_id: str) -> None:
+    """Remove a placement group that another process made."""
+    remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(hex_id)))
+
+
+@contextlib.contextmanager
+def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)

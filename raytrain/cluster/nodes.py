@@ -1,0 +1,147 @@
+"""The nodes of the connected cluster: what they hold, and waiting for room on them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrain.cluster.budget import Needs, Resources, needs_of, shortage, summed, workers_fitting
+from raytrain.cluster.internals import core
+from raytrain.cluster.preflight import Sights
+from raytrain.display import Line, Show, show_nothing
+from raytrain.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from raytrain.config.cluster import ClusterConfig
+
+NO_LIMIT = 4096  # nodes of one kind
+QUIET_WAIT_SECONDS = 3.0  # Ray takes a moment to free what the last run held
+CHECK_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The cluster as it is now. Nodes that are being drained do not count."""
+
+    live: dict[str, Resources]
+    addresses: dict[str, str]
+    possible: list[Resources]  # with all that an autoscaler may start; empty where there is none
+
+    @classmethod
+    def now(cls) -> Nodes:
+        draining = core.draining_nodes()
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
+        possible = [kind for kind, most in core.node_types() for _ in range(NO_LIMIT if most < 0 else most)]
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in nodes}
+        return cls({node["NodeID"]: node["Resources"] for node in nodes}, addresses, list(possible))
+
+    @property
+    def spread(self) -> bool:
+        """Whether other machines take part, or may."""
+        return len(self.live) > 1 or len(self.possible) > 1
+
+    def needs(self, config: ClusterConfig) -> Needs:
+        """`auto` means the GPUs that are up, or where none is, those of one node that the autoscaler can start."""
+        total = summed(self.live.values())
+        if not total.get("GPU"):
+            total = next((dict(kind) for kind in self.possible if kind.get("GPU")), total)
+        needs = needs_of(config, total.get("GPU", 0), total.get("CPU", 0))
+        if config.gpu_numbers and len(config.gpu_numbers) < total.get("GPU", 0):
+            raise InputError(
+                f"cluster.device is {config.device}, but on a running cluster Ray chooses the GPUs; "
+                f"write cluster.device=gpu and cluster.workers={len(config.gpu_numbers)}"
+            )
+        return needs
+
+    def room(self, needs: Needs) -> int:
+        return min(needs.max_workers, workers_fitting(needs.worker, self.live.values()))
+
+    def free(self) -> list[Resources]:
+        return [resources for node, resources in core.free_resources().items() if node in self.live]
+
+    def refuse_if_too_small(self, needs: Needs) -> None:
+        largest = max(list(self.live.values()), self.possible, key=lambda nodes: workers_fitting(needs.worker, nodes))
+        if workers_fitting(needs.worker, largest) < needs.min_workers:
+            raise InputError(shortage(needs, largest))
+
+    def check(self, sights: Sights) -> None:
+        """Ask every other node that could run a task. One that dies or is slow is left to its workers' own check."""
+        own = ray.get_runtime_context().get_node_id()
+        asked = [
+            _trouble.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
+                sights, self.addresses[node]
+            )
+            for node, resources in self.live.items()
+            if node != own and resources.get("CPU")
+        ]
+        for answer in ray.wait(asked, num_returns=len(asked), timeout=CHECK_SECONDS)[0] if asked else ():
+            with contextlib.suppress(ray.exceptions.RayError):
+                if trouble := ray.get(answer):
+                    raise InputError(trouble)
+
+
+def wait_for_room(needs: Needs, seconds: float, show: Show, interrupted: Callable[[], bool]) -> tuple[Nodes, int]:
+    """The nodes, and how many workers can start on them now: 0 if the wait was interrupted."""
+    started = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        request = None
+        while True:
+            nodes, waited = Nodes.now(), time.monotonic() - started
+            workers = min(needs.max_workers, workers_fitting(needs.worker, nodes.free()))
+            settled = workers == nodes.room(needs) or waited > QUIET_WAIT_SECONDS
+            if interrupted():
+                return nodes, 0
+            if workers >= needs.min_workers and settled:
+                return nodes, workers
+            if request is not None and is_placed(request):
+                stack.close()  # the request itself now holds the room
+                request = None
+                time.sleep(1)
+                continue
+            if waited > max(seconds, QUIET_WAIT_SECONDS):
+                free = summed(nodes.free())
+                have = " and ".join(f"{free.get(name, 0):g} {name}" for name in needs.worker)
+                raise RunError(
+                    f"no room for {needs.describe(needs.min_workers)} after {seconds:g} s (cluster.stuck_seconds): "
+                    f"{have} are free. Free some or add nodes, and the same command goes on from the last checkpoint"
+                )
+            if request is None and settled:
+                show(Line(f"waiting for room for {needs.describe(needs.min_workers)}"))
+                show = show_nothing
+                request = stack.enter_context(demand(needs, needs.min_workers))
+            time.sleep(0.1 if request is None else 0.5)
+
+
+@contextlib.contextmanager
+def demand(needs: Needs, workers: int) -> Iterator[PlacementGroup]:
+    """A request that an autoscaler sees. Once it is placed it holds the resources, until the block ends."""
+    group = placement_group([needs.worker] * workers)
+    try:
+        yield group
+    finally:
+        remove_placement_group(group)
+
+
+def is_placed(group: PlacementGroup) -> bool:
+    return ray.util.placement_group_table(group).get("state") == "CREATED"
+
+
+def here() -> Any:
+    """The scheduling strategy for what should live and die with the driver's node."""
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def _trouble(sights: Sights, node: str) -> str | None:
+    try:
+        sights.check(node)
+    except InputError as error:
+        return str(error)
+    return None

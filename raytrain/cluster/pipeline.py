@@ -1,0 +1,126 @@
+"""An ordered Ray Data pipeline of coarse tasks, each of which yields Python objects."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+from ray import cloudpickle
+from ray.data import DataContext, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from raytrain.cluster.budget import Reading
+from raytrain.cluster.failures import Failure
+from raytrain.cluster.internals.data import UNBLOCKED_TASKS, limit_run_ahead
+from raytrain.cluster.messages import prints_to
+from raytrain.cluster.shipping import Parcel
+
+Work = Callable[[], Iterable[Any]]
+
+# An object travels as one row: its pickle, and its largest arrays as they lie in memory.
+_COLUMNS = ["pickle", *(f"array{number}" for number in range(15))]
+_SMALL_BYTES = 32 << 10
+_context_lock = threading.Lock()
+_opened: tuple[str, Any] = ("", None)
+
+
+def run_in_order(tasks: Sequence[Work], reading: Reading) -> Generator[Any, None, None]:
+    """All that `tasks` yield, in order, with their `Printed` lines in between. An exception arrives as a `Failure`.
+
+    Ray retries nothing: a lost task raises a RayError, and the caller goes on from where it was.
+    """
+    context = DataContext()
+    context.execution_options.preserve_order = True
+    context.target_max_block_size = 1  # rows are neither merged nor copied
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_no_progress_timeout_s = -1  # a slow model is no fault of the pipeline's
+    context.memory_usage_poll_interval_s = None
+    limit_run_ahead(context, reading.tasks, reading.tasks * reading.task_bytes)
+    # Ray Data's default spreads tasks over all nodes; Ray's own prefers this one, where the blocks are needed.
+    options = {"max_retries": 0, "scheduling_strategy": "DEFAULT", **UNBLOCKED_TASKS}
+    with _context_lock, DataContext.current(context):
+        dataset = ray.data.read_datasource(
+            _Tasks(tasks), num_cpus=reading.cpus, override_num_blocks=len(tasks), ray_remote_args=options
+        )
+    for bundle in dataset.iter_internal_ref_bundles():
+        for block in bundle.block_refs:
+            yield from _from_rows(ray.get(block))
+
+
+def opened(reference: ray.ObjectRef) -> Any:
+    """The content of a parcel in the object store. A process keeps the last one, and with it its caches."""
+    global _opened
+    if _opened[0] != reference.hex():
+        parcel: Parcel[Any] = ray.get(reference)
+        _opened = reference.hex(), parcel.open()
+    return _opened[1]
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def warm_up(parcel: list[ray.ObjectRef]) -> None:
+    """Have a process ready for the first data task, which will also be the one to report any error."""
+    with contextlib.suppress(Exception):
+        opened(parcel[0])
+
+
+class _Tasks(Datasource):
+    def __init__(self, tasks: Sequence[Work]) -> None:
+        super().__init__()
+        self._tasks = tasks
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *args: Any, **options: Any) -> list[ReadTask]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None, input_files=None)
+        return [ReadTask(partial(_rows_of, work), unknown) for work in self._tasks]
+
+
+def _rows_of(work: Work) -> Iterator[pa.Table]:
+    printed: list[Any] = []
+    try:
+        with prints_to(printed.append):
+            for value in work():
+                row = _to_row([*printed, value])
+                printed.clear()
+                yield row
+    except (Exception, SystemExit) as error:
+        printed.append(Failure.of(error, "a data task"))
+    if printed:
+        yield _to_row(printed)
+
+
+def _to_row(values: list[Any]) -> pa.Table:
+    arrays: list[Any] = []
+
+    def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _SMALL_BYTES or len(arrays) == len(_COLUMNS) - 1:
+            return True
+        arrays.append(buffer.raw())
+        return False
+
+    cells = [cloudpickle.dumps(values, protocol=5, buffer_callback=keep_in_pickle), *arrays]
+    return pa.table([_cell(cell) for cell in cells] + [_EMPTY] * (len(_COLUMNS) - len(cells)), names=_COLUMNS)
+
+
+def _cell(data: Any) -> pa.Array:
+    buffer = pa.py_buffer(data)
+    offsets = pa.py_buffer(np.array([0, buffer.size], np.int64))
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, buffer])
+
+
+_EMPTY = _cell(b"")
+
+
+def _from_rows(table: pa.Table) -> Iterator[Any]:
+    for row in range(table.num_rows):
+        head, *cells = (column[row].as_buffer() for column in table.columns)
+        # The one copy: it makes the arrays writable, frees the object store, and does not hold the GIL.
+        yield from pickle.loads(head, buffers=[np.frombuffer(cell, np.uint8).copy() for cell in cells if cell.size])

@@ -1,0 +1,163 @@
+"""A driver's use of one cluster. Ray is imported and joined only when something needs it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from raytrain.cluster.devices import local_device
+from raytrain.cluster.embedded import Embedded
+from raytrain.cluster.logs import RayLog, chatter_to
+from raytrain.cluster.preflight import Sights, check_output, marker_in
+from raytrain.display import Show
+from raytrain.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+    from raytrain.cluster.budget import Needs, Resources
+    from raytrain.cluster.training import Retries
+    from raytrain.config import Config
+    from raytrain.loop.job import Job
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Cluster:
+    """The caller's Ray if it has one; else `cluster.address` or the job's; else an embedded one."""
+
+    def __init__(self, config: Config, show: Show, runs: int = 1) -> None:
+        check_output(config.output)
+        self._config, self._output, self._show, self._runs = config.cluster, config.output, show, runs
+        self._callers = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        # RAY_ADDRESS also names the dashboard for `ray job submit`, which says nothing about where this run goes.
+        inherited = os.environ.get("RAY_ADDRESS", "")
+        self._address = config.cluster.address or ("" if inherited.startswith("http") else inherited) or "local"
+        self._log = RayLog(config.output)
+        self._stack = contextlib.ExitStack()
+        self._head: Embedded | None = None
+        self._cores: int | None = None
+        self._joined = False
+
+    def __enter__(self) -> Self:
+        self._stack.callback(self._log.close)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    @property
+    def embedded(self) -> bool:
+        return not self._callers and self._address == "local"
+
+    @property
+    def shared_cache(self) -> bool:
+        """Whether other machines take part, so that the index cache must be in the run folder."""
+        if self.embedded or self._config.workers == 0:
+            return False
+        self.join()
+        from raytrain.cluster.nodes import Nodes
+
+        return Nodes.now().spread
+
+    def start(self) -> None:
+        """Begin to start an embedded cluster, which goes on while this process imports and indexes."""
+        if self.embedded and self._head is None:
+            self._head = Embedded(self._config, self._runs)
+            self._stack.callback(self._head.stop)
+
+    def join(self) -> None:
+        """Return when `ray.is_initialized()`."""
+        if self._joined:
+            return
+        self.start()
+        from raytrain.cluster import connection
+        from raytrain.cluster.internals.core import notices_to
+
+        enter = self._stack.enter_context
+        enter(connection.environment(connection.TRAIN_SETTINGS))
+        enter(chatter_to(self._log.write))
+        if not self._callers:
+            enter(notices_to(self._log.write))
+        if self._head is not None:
+            head, reply = self._head, self._head.ready()
+            self._stack.callback(lambda: self._log.take(head.logs()))
+            enter(connection.joined_embedded(reply["address"], head.environment))
+            self._cores = reply["cores"]
+        elif not self._callers:
+            enter(connection.joined(self._address))
+        self._joined = True
+
+    def needs(self) -> Needs:
+        """What one run takes of this cluster. Refuses a run that it could never hold."""
+        self.join()
+        from raytrain.cluster.nodes import Nodes
+
+        nodes = Nodes.now()
+        needs = nodes.needs(self._config)
+        nodes.refuse_if_too_small(needs)
+        return needs
+
+    def nodes(self) -> list[Resources]:
+        """The resources of each node, with those that an autoscaler may add."""
+        self.join()
+        from raytrain.cluster.nodes import Nodes
+
+        nodes = Nodes.now()
+        return max(list(nodes.live.values()), nodes.possible, key=len)
+
+    def check(self, files: Sequence[str] = ()) -> None:
+        """Refuse an output that the nodes do not share, or `files` that one of them cannot see."""
+        self.join()
+        from raytrain.cluster.nodes import Nodes
+
+        if (nodes := Nodes.now()).spread:
+            with marker_in(self._output) as marker:
+                nodes.check(Sights(marker, files))
+
+    def map(self, fn: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+        """`fn` of each item, in order, on Ray Data."""
+        if not len(items):
+            return
+        self.check()
+        from raytrain.cluster.tasks import map_in_order
+
+        # Ray Data must have stopped before Ray does, also where the caller leaves its iterator unfinished.
+        with contextlib.closing(map_in_order(fn, items, self._retries(), self._cores)) as results:
+            self._stack.callback(results.close)
+            yield from results
+
+    def train(self, job: Job, interrupted: Callable[[], bool] = lambda: False) -> None:
+        """Run the job on Ray Train until it ends, or until `interrupted()` and the save that follows."""
+        self.join()
+        from raytrain.cluster.training import train
+
+        train(job, interrupted, self._show, self._log, self._cores)
+
+    def call(self, fn: Callable[[torch.device], T]) -> T:
+        """`fn` of a device like the workers': in this process if it has one, else in a task that reserves one."""
+        if self.embedded or self._config.workers == 0 or self._config.device == "cpu":
+            return fn(local_device(self._config))
+        self.join()
+        from raytrain.cluster.nodes import Nodes
+        from raytrain.cluster.tasks import call_on_worker
+
+        nodes = Nodes.now()
+        needs = nodes.needs(self._config)
+        if needs.device == "cpu":
+            return fn(local_device(self._config.model_copy(update={"device": "cpu"})))
+        try:
+            nodes.refuse_if_too_small(replace(needs, min_workers=1))
+        except InputError:  # the nodes that trained have gone for good
+            return fn(local_device(self._config.model_copy(update={"device": "auto"})))
+        return call_on_worker(fn, needs, self._retries())
+
+    def _retries(self) -> Retries:
+        from raytrain.cluster.training import Retries
+
+        return Retries(self._config.max_failures, self._show, self._log)

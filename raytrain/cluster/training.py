@@ -1,0 +1,153 @@
+"""A run on a cluster: attempts, one after the other, until one finishes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from raytrain.cluster.attempt import Attempt
+from raytrain.cluster.budget import Needs, plan_reading, summed, workers_fitting
+from raytrain.cluster.internals.core import draining_nodes
+from raytrain.cluster.internals.data import start_shared_actors
+from raytrain.cluster.logs import RayLog
+from raytrain.cluster.mailbox import Mailbox
+from raytrain.cluster.nodes import Nodes, demand, here, is_placed, wait_for_room
+from raytrain.cluster.preflight import Sights, marker_in
+from raytrain.cluster.shipping import Parcel
+from raytrain.cluster.worker import Launch, train_on_worker
+from raytrain.display import Line, Show
+from raytrain.errors import RunError
+from raytrain.files import Location
+from raytrain.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from raytrain.loop.job import Job
+
+LOOK_SECONDS = 1.0
+# Nodes tend to join together, and every resize costs a restart.
+GROWTH_SECONDS = 15.0
+# The lock of a run on an object store is a lease. Workers whose driver is silent must be gone before it runs out.
+REMOTE_PATIENCE_SECONDS = 20.0
+
+
+@dataclass
+class Retries:
+    """Counts what a run has lost against `max_failures`."""
+
+    most: int
+    show: Show
+    log: RayLog
+    folder: RunFolder | None = None
+    count: int = 0
+
+    def spend(self, reason: str) -> None:
+        self.count += 1
+        if self.count > self.most:
+            raise RunError(
+                f"{reason}, and cluster.max_failures ({self.most}) allows no more retries; Ray's account is in "
+                f"{self.log.location}. The same command goes on from the last checkpoint"
+            )
+        self.note(f"{reason}; retry {self.count} of {self.most}", reason)
+
+    def note(self, line: str, reason: str) -> None:
+        self.show(Line(line, warning=True))
+        if self.folder is not None:
+            self.folder.add_event("restart", reason=reason)
+
+
+def train(job: Job, interrupted: Callable[[], bool], show: Show, log: RayLog, cores: int | None) -> None:
+    """Train until the job ends or is interrupted. `cores` is given where this run has the machine to itself."""
+    config, nodes = job.config.cluster, Nodes.now()
+    needs = nodes.needs(config)
+    nodes.refuse_if_too_small(needs)
+    retries = Retries(config.max_failures, show, log, RunFolder(job.config.output))
+    patience = math.inf if Location.of(job.config.output).is_local else REMOTE_PATIENCE_SECONDS
+    with contextlib.ExitStack() as stack:
+        mailbox = stack.enter_context(open_mailbox())
+        start_shared_actors()
+        parcels = ray.put(Parcel.of(job)), ray.put(Parcel.of(job.data, "the data or the task"))
+        sights = Sights()
+        if nodes.spread:
+            files = [file for split in (job.data.train, job.data.valid) if split for file in split.locations()]
+            sights = Sights(stack.enter_context(marker_in(job.config.output)), files)
+            nodes.check(sights)
+        while True:
+            nodes, workers = wait_for_room(needs, config.stuck_seconds, show, interrupted)
+            if not workers:
+                return
+            reading = plan_reading(needs, workers, list(nodes.live.values()), summed(nodes.free()).get("CPU", 0))
+            log.write(f"starting {needs.describe(workers)}; {reading}")
+            launch = Launch(*parcels, sights, needs, reading, _threads(needs, workers, cores), config.stuck_seconds)
+            attempt = Attempt(mailbox, needs, workers, show, log.write, config.stuck_seconds, patience, retries.spend)
+            with contextlib.closing(_Changes(attempt, nodes.room(needs))) as changes:
+                lost = attempt.run(partial(train_on_worker, launch), lambda: interrupted() or changes.seen())
+            if interrupted() or not (lost or changes.reason):
+                return
+            if changes.reason and (changes.draining or not lost):
+                retries.note(f"{changes.reason}; going on from the last save", changes.reason)
+            elif lost:
+                retries.spend(lost)
+
+
+@contextlib.contextmanager
+def open_mailbox() -> Iterator[Any]:
+    mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here()).remote()
+    try:
+        yield mailbox
+    finally:
+        ray.kill(mailbox)
+
+
+def _threads(needs: Needs, workers: int, cores: int | None) -> int | None:
+    """Ray gives a worker a thread for each CPU that it reserves. On a machine of their own, CPU workers get more."""
+    if cores is None or needs.device != "cpu" or "OMP_NUM_THREADS" in os.environ or needs.worker["CPU"] != 1:
+        return None
+    return max(1, cores // workers - needs.data_tasks)
+
+
+@dataclass
+class _Changes:
+    """Watches for a reason to save and start again: a node that is being drained, or room for more workers."""
+
+    attempt: Attempt
+    room: int  # when the attempt began
+    reason: str = ""
+    draining: bool = False
+    _looked: float = field(default_factory=time.monotonic)
+    _grown: float = math.inf
+    _request: Any = None
+    _stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def seen(self) -> bool:
+        now, needs = time.monotonic(), self.attempt.needs
+        if self.reason or now - self._looked < LOOK_SECONDS or not self.attempt.nodes:
+            return bool(self.reason)
+        self._looked = now
+        if draining_nodes() & self.attempt.nodes:
+            self.reason, self.draining = "a node is being drained", True
+        elif self.attempt.workers < needs.max_workers:
+            nodes = Nodes.now()
+            self._grown = min(self._grown, now) if nodes.room(needs) > self.room else math.inf
+            if now - self._grown >= GROWTH_SECONDS:
+                self.reason = f"there is now room for {nodes.room(needs)} workers"
+            self._ask_for_more(nodes)
+        return bool(self.reason)
+
+    def _ask_for_more(self, nodes: Nodes) -> None:
+        needs = self.attempt.needs
+        missing = min(needs.max_workers, workers_fitting(needs.worker, nodes.possible)) - self.attempt.workers
+        if self._request is None and missing > 0 and len(nodes.possible) > len(nodes.live):
+            self._request = self._stack.enter_context(demand(needs, missing))
+        elif self._request is not None and is_placed(self._request):
+            self.close()
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,149 @@
+"""What runs in each Ray Train worker. The controller imports this too, so torch is loaded only inside functions."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+from ray.train.collective import broadcast_from_rank_zero
+
+from raytrain.cluster.budget import Needs, Reading
+from raytrain.cluster.failures import START_SECONDS, Failure
+from raytrain.cluster.link import Link
+from raytrain.cluster.logs import chatter_to
+from raytrain.cluster.messages import Finished, Logged, prints_to
+from raytrain.cluster.pipeline import warm_up
+from raytrain.cluster.preflight import Sights
+from raytrain.cluster.stream import Stream
+from raytrain.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that the workers of one attempt are told."""
+
+    job: ray.ObjectRef  # parcels, made once: every attempt starts from the same untouched hooks
+    data: ray.ObjectRef
+    sights: Sights
+    needs: Needs
+    reading: Reading
+    threads: int | None
+    stuck_seconds: float
+
+
+class _SeeingPeers(Backend):
+    share_cuda_visible_devices = True  # NCCL's fast paths need a worker to see the GPUs of the others on its node
+
+
+class PeersConfig(BackendConfig):
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SeeingPeers
+
+
+def run_worker(work: Callable[[Link], None], mailbox: Any, attempt: str, patience: float) -> None:
+    """Ray Train's function. It never raises, so whatever Ray Train reports as a failure is a lost process."""
+    context = ray.train.get_context()
+    link = Link(mailbox, attempt, context.get_world_rank(), context.get_world_size(), patience)
+    link.open()
+    ending: Finished | Failure = Finished()
+    with chatter_to(lambda text: link.send(Logged(text))), prints_to(link.send):
+        try:
+            work(link)
+        except BaseException as error:
+            ending = Failure.of(error)
+    link.send(ending)
+    link.close()
+
+
+def train_on_worker(launch: Launch, link: Link) -> None:
+    for _ in range(launch.reading.tasks):
+        warm_up.remote([launch.data])
+    launch.sights.check()  # the driver could not ask a node that has only just joined
+    import torch
+
+    if launch.threads:
+        torch.set_num_threads(launch.threads)
+    job = ray.get(launch.job).open()
+
+    from raytrain.loop.loop import train
+    from raytrain.loop.team import Team
+
+    def waits(waiting: bool) -> None:
+        link.reading, link.starting = waiting, link.starting and waiting
+
+    device = worker_device(launch.needs.device)
+    distributed = ray.train.get_context().get_world_size() > 1 or job.config.train.strategy != "ddp"
+    if distributed:
+        # Longer than the driver's own limit, so that the driver is the one to name a stuck worker.
+        _join_group(launch.needs.backend, timedelta(seconds=2 * max(launch.stuck_seconds, START_SECONDS)))
+    link.team = Team(device, distributed=distributed)
+    train(job, link.team, Stream(job.data, launch.data, launch.reading, link.send, waits), link.send, link.interrupted)
+
+
+def gpu_index() -> int:
+    """Which of the GPUs that this worker sees is its own."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    own = str(ray.get_gpu_ids()[0])
+    return visible.index(own) if own in visible else 0
+
+
+def worker_device(kind: str) -> torch.device:
+    import torch
+
+    if kind == "cpu":
+        return torch.device("cpu")
+    name = "cuda" if kind == "gpu" else kind
+    module = getattr(torch, name, None)
+    if module is None or not module.is_available():
+        raise InputError(
+            f"cluster.device: Ray gave a worker a {kind.upper()} on node {ray.util.get_node_ip_address()}, but torch "
+            f"{torch.__version__} finds none there; install a build of torch for it, or set cluster.device=cpu"
+        )
+    device = torch.device(name, gpu_index() if kind == "gpu" else 0)
+    if hasattr(module, "set_device"):
+        module.set_device(device)
+    return device
+
+
+def _join_group(backend: str, timeout: timedelta) -> None:
+    """Make the default process group, listening only on the address that Ray uses for this node."""
+    import torch.distributed as dist
+
+    context = ray.train.get_context()
+    rank, size, address = context.get_world_rank(), context.get_world_size(), ray.util.get_node_ip_address()
+    descriptor, port = None, 0
+    if rank == 0:
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port, descriptor = listener.getsockname()[1], listener.detach()
+    host, port = broadcast_from_rank_zero((address, port))
+    variables = {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": context.get_local_rank(),
+        "LOCAL_WORLD_SIZE": context.get_local_world_size(),
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    if interface := _interface_of(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # gloo goes by the host's name, often 127.0.1.1
+    store = dist.TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=descriptor)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _interface_of(address: str) -> str | None:
+    import psutil  # Ray's own copy
+
+    cards = psutil.net_if_addrs().items()
+    return next((name for name, addresses in cards if any(each.address == address for each in addresses)), None)
