@@ -1,8 +1,8 @@
 """The `data` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from raytrain.config.chunk import ChunkConfig
 from raytrain.config.section import Positive, Section
@@ -32,6 +32,8 @@ class DataConfig(Section):
     """Records in an epoch. The next epoch goes on through the corpus."""
     epoch_steps: Positive | None = None
     """Steps in an epoch. The next epoch goes on through the corpus."""
+    varying_lengths: bool = False
+    """Set this if `transform` changes lengths too seldom for a sample of chunks to show it."""
     sample_rate: Positive | None = None
     """Resample all audio to this rate. Absent: mixed rates are an error."""
     allow_commands: bool = False
@@ -45,3 +47,13 @@ class DataConfig(Section):
         """The chunk section in force, or None for whole sequences."""
         choice: Any = "same" if training else self.valid_chunk
         return self.chunk if choice == "same" else None if choice == "whole" else choice
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.epoch_records and self.epoch_steps:
+            raise ValueError("epoch_records and epoch_steps both set the length of an epoch; keep one")
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("some entries of train have a weight and some have none; give each one a weight")
+        if any(source.weight is not None for source in self.valid):
+            raise ValueError("an entry of valid has a weight, but validation counts every chunk once; remove it")
+        return self
