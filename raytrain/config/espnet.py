@@ -121,7 +121,7 @@ def _criteria_and_hooks(file: Translation) -> None:
     if every := file.count("nbest_averaging_interval", least=0):
         file.add_hook("periodic_average", {"every": every}, "nbest_averaging_interval")
     if interval := file.count("log_interval"):
-        file.add_hook("console", {"interval": interval}, "log_interval")
+        file.add_hook("console", {"interval": interval, "verbosity": 2}, "log_interval")
     if file.flag("use_tensorboard"):
         file.add_hook("tensorboard", {}, "use_tensorboard")
 

@@ -87,7 +87,7 @@ def translate(file: Translation) -> None:
     file.set("train.precision", _precision(file), "Train.amp")
     file.set("train.init", _weights(file, "Train.pretrain_weight_path"), "Train.pretrain_weight_path")
     if interval := file.count("Train.log_interval"):
-        file.add_hook("console", {"interval": interval}, "Train.log_interval")
+        file.add_hook("console", {"interval": interval, "verbosity": 2}, "Train.log_interval")
     _warm_up(file)
     _dataset(file)
     _check_resume_path(file, output)

@@ -10,7 +10,8 @@ from raytrain.errors import InputError
 from raytrain.files import Location
 from raytrain.references import split_reference
 
-NATIVE_KEYS = ("task", "options", "output", "seed", "data", "train", "checkpoint", "cluster", "hooks", "sweep")
+_SECTIONS = ("options", "data", "train", "checkpoint", "cluster")
+NATIVE_KEYS = (*_SECTIONS, "task", "output", "seed", "hooks", "sweep", "report")
 _NAMED = ("train.optimizer", "train.scheduler", "sweep.scheduler", "sweep.search", "hooks")
 _TEXT_KEYS = ("task", "output", "data.cache", "output_dir", "Global.model", "Global.output", "Global.dataset_dir")
 
@@ -24,7 +25,7 @@ def merge(base: Mapping[str, Any], values: Mapping[str, Any], within: str = "") 
             old, value = ({"name": each} if isinstance(each, str) else each for each in (old, value))
             if isinstance(old, Mapping) and isinstance(value, Mapping) and _renames(old, value):
                 old = None
-        if value is None and isinstance(old, Mapping) and place in NATIVE_KEYS and place != "sweep":
+        if value is None and isinstance(old, Mapping) and place in _SECTIONS:
             continue  # a section's name with nothing under it
         if isinstance(old, Mapping) and isinstance(value, Mapping) and not place.startswith("sweep.space."):
             value = merge(old, value, f"{place}.")

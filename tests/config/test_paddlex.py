@@ -56,7 +56,7 @@ def test_a_file_equals_the_native_config_that_says_the_same(file, tmp_path):
         },
         "checkpoint": {"every_epochs": 4},
         "cluster": {"device": "gpu:0,1"},
-        "hooks": [{"name": "console", "interval": 7}],
+        "hooks": [{"name": "console", "interval": 7, "verbosity": 2}],
     }
     with pytest.warns(ConfigWarning) as caught:
         assert Config.load(file).to_dict() == Config.from_dict(native).to_dict()
