@@ -133,12 +133,15 @@ def export(
     run: RunPath,
     format: Annotated[str, typer.Option(metavar="safetensors|pt2|onnx", help="The file's format.")] = "safetensors",
     weights: Weights = None,
-    out: Annotated[str | None, typer.Option(metavar="FILE", help="Default: beside the weights.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Default: in the run folder.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="Data for the check. Default: the run's.")] = None,
 ) -> None:
     """Write a model for inference, and check its outputs against the original's."""
     from raytrain import exporting
 
-    print(printable(exporting.export(run, format, weights, out)))
+    with Display() as show:
+        path = exporting.export(run, format, weights, out, data=data, show=show)
+    print(printable(path))
 
 
 @app.command()

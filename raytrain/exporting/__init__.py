@@ -1,0 +1,130 @@
+"""A run's model as a file for inference. Every file is loaded again and checked before it gets its name."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import os
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from raytrain.config import Config
+from raytrain.data.feed import Share, Span
+from raytrain.data.split import Data, default_cache, load_split
+from raytrain.display import Line, Show, show_nothing
+from raytrain.errors import InputError, RunError, suggest
+from raytrain.evaluation import find_weights, load_run
+from raytrain.exporting.calls import Fields, model_call, other_calls, tensors_in
+from raytrain.exporting.graphs import compare, write_graph
+from raytrain.files import Location
+from raytrain.loop.model import build_model, load_plain, plain_weights
+from raytrain.loop.outputs import read_outputs
+from raytrain.loop.randomness import reseed
+from raytrain.loop.tensors import to_tensors
+from raytrain.store import atomic
+from raytrain.store.weights import load_weights, save_weights
+from raytrain.task import Task
+
+FORMATS = ("safetensors", "pt2", "onnx")
+_ROWS = 3  # a tracer takes a size of 1 for fixed, and the check takes one row off
+
+Where = str | os.PathLike[str]
+
+
+def export(
+    run: Where,
+    format: str = "safetensors",
+    weights: Where | None = None,
+    out: Where | None = None,
+    *,
+    data: Where | None = None,
+    task: type[Task] | None = None,
+    show: Show = show_nothing,
+) -> str:
+    """Write `weights` (default: the first criterion's average) in `format`, and return the file's path.
+
+    The check takes a batch of `data` (default: the run's own). `task` is as for `evaluate`.
+
+    >>> export("exp/digits", "onnx")
+    'exp/digits/valid.loss.ave.onnx'
+    """
+    format = _known(format)
+    config, own_task, folder = load_run(run, task)
+    source = find_weights(folder, config, weights)
+    target = _target(f"{os.path.splitext(source.name)[0]}.{format}", folder.root, out)
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+        model = _model(config, own_task, source)
+        batch = _batch(config if data is None else config.override({"data.valid": data}), own_task, show)
+        file = Path(scratch, target.name)
+        if format == "safetensors":
+            save_weights(Location.of(file), plain_weights(model))
+            _check_weights(model, _model(config, own_task, Location.of(file)), own_task, batch)
+        else:
+            call = model_call(own_task, model, batch)
+            shapes = write_graph(format, model, call, other_calls(own_task, model, batch), file)
+            for name, shape in shapes.items():
+                show(Line(f"input {name}: [{', '.join('any' if size is None else str(size) for size in shape)}]"))
+        for written in sorted(Path(scratch).iterdir(), key=lambda each: each == file):  # what it refers to goes first
+            atomic.copy(Location.of(written), target.parent / written.name)
+    return str(target)
+
+
+def _known(format: str) -> str:
+    if (name := format.lower()) not in FORMATS:
+        raise InputError(f"--format: '{format}' is unknown; {suggest(format, FORMATS)}")
+    if name == "onnx" and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise InputError("--format onnx needs more packages; run pip install 'raytrain[onnx]'")
+    return name
+
+
+def _target(name: str, folder: Location, out: Where | None) -> Location:
+    if out is None:
+        return folder / name
+    target, ending = Location.of(out), os.path.splitext(name)[1]
+    if target.is_dir() or os.fspath(out).endswith("/"):
+        return target / name
+    if not target.name.lower().endswith(ending):  # which also keeps it off the run's own files
+        raise InputError(f"--out: {target.name} should end with {ending}, or with / for a folder")
+    return target
+
+
+def _model(config: Config, task: Task, weights: Location) -> nn.Module:
+    model = build_model(config, task)
+    load_plain(model, load_weights(weights))
+    return model.eval()
+
+
+def _batch(config: Config, task: Task, show: Show) -> Fields:
+    """A few rows of the first batch of validation, or of training where there is none."""
+    training = not config.data.valid
+    if any(str(source.path).endswith("given in Python>") for source in config.data.valid or config.data.train):
+        raise InputError("the run's data was given in Python, and the check needs a batch; name some with --data")
+    cache = Location.of(config.data.cache) if config.data.cache else default_cache()
+    split = load_split(config, task, training, cache=cache, show=show)
+    with closing(Data(split, split).feed([Span(training, 1, 0, 1)], Share())) as batches:
+        batch = next(batches)
+    rows = [at % len(batch.slots) for at in range(_ROWS)]
+    return {
+        name: value[rows] if isinstance(value, torch.Tensor) else [value[row] for row in rows]
+        for name, value in to_tensors(batch.fields).items()
+    }
+
+
+def _check_weights(model: nn.Module, reloaded: nn.Module, task: Task, batch: Fields) -> None:
+    """By way of `step`, which every task has, whether or not it calls the model itself."""
+    answers = []
+    for each in (model, reloaded):
+        reseed(0, torch.device("cpu"))
+        outputs = read_outputs(task.step(each, copy.deepcopy(batch)), _ROWS)
+        answers.append(tensors_in({"loss": outputs.loss, "stats": outputs.stats}))
+    try:
+        compare(list(answers[1].values()), answers[0])
+    except RunError as error:
+        raise RunError(
+            f"nothing was written, as {error}; something that {type(model).__name__} depends on is not in its "
+            "state dict, so make it a parameter or a buffer"
+        ) from None
