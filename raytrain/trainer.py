@@ -24,6 +24,7 @@ from raytrain.loop.hook import Hook
 from raytrain.loop.job import Job
 from raytrain.loop.optimizers import check_optimizer
 from raytrain.loop.schedulers import check_scheduler
+from raytrain.reporting import report_or_warn
 from raytrain.results import Result
 from raytrain.resuming import check_resume
 from raytrain.store.folder import RunFolder
@@ -80,7 +81,10 @@ class Trainer:
         with self._open() as opened:
             if not self._train(opened, None):
                 raise self._interruption(opened, signal.SIGTERM)
-            return self._finish(opened)
+            result = self._finish(opened)
+            if self.config.report:
+                report_or_warn(self.folder.root, opened.show)
+            return result
 
     def train(self, interrupted: Callable[[], bool] | None = None) -> bool:
         """Train, without averaging, to the end or until `interrupted()` is true. Returns whether it was the end."""

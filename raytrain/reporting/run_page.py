@@ -1,0 +1,93 @@
+"""The page of one run, made from the files in its folder. It imports nothing of the user's task."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.config import Criterion
+from raytrain.config.train import CheckpointConfig
+from raytrain.config.yaml_text import dump_yaml
+from raytrain.nbest.ranking import History, rank
+from raytrain.reporting.charts import COLOURS, Chart, Series
+from raytrain.reporting.curves import MOST_CHARTS, Marked, curves, score_names
+from raytrain.reporting.rendering import render
+from raytrain.reporting.timeline import standing_epochs, starts_and_stops, time_spent
+from raytrain.reporting.wording import finite
+from raytrain.store.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Model:
+    """A row of the table of averages."""
+
+    name: str
+    epochs: list[int]
+    scores: Mapping[str, Any]
+    stat: str = ""
+    """The score in which an average is compared with the best single epoch."""
+    change: float | None = None
+    verdict: str = ""
+
+
+def run_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
+    config, history, events = folder.read_config(), folder.read_history(), folder.read_events()
+    averages = result.get("averages") or {}
+    charts = curves(history, _averaged(averages) or _best_so_far(config, history))
+    rates = [(epoch, finite(event.get("lr"))) for epoch, event in standing_epochs(events).items()]
+    if any(rate is not None for _, rate in rates):
+        charts.append(Chart("learning rate", [Series("at the epoch's end", rates, COLOURS[2])]))
+    models, names = _models(averages), score_names(history)
+    starts = [event for event in events if event.get("kind") == "start"]
+    return render(
+        "run",
+        name=folder.root.name,
+        task=str(config.get("task", "")).rpartition("/")[2],
+        status=result.get("status", "unknown"),
+        error=result.get("error"),
+        weights=result.get("weights"),
+        history=history,
+        score_names=names,
+        uncharted=max(0, len({stat for _, stat in names}) - MOST_CHARTS),
+        charts=charts,
+        models=models,
+        model_stats=list(dict.fromkeys(stat for model in models for stat in model.scores)),
+        spent=time_spent(events),
+        colours=COLOURS,
+        data=result.get("data") or {},
+        timeline=starts_and_stops(events),
+        restarts=max(0, len(starts) - 1),
+        workers=starts[-1].get("workers") if starts else None,
+        config=dump_yaml(config),
+    )
+
+
+def _averaged(averages: Mapping[str, Any]) -> list[Marked]:
+    largest: dict[str, Any] = {}
+    for entry in averages.values():
+        largest[entry["criterion"]] = max(largest.get(entry["criterion"], entry), entry, key=lambda e: len(e["epochs"]))
+    return [Marked(Criterion.parse(text), entry["epochs"], entry["scores"]) for text, entry in largest.items()]
+
+
+def _best_so_far(config: Mapping[str, Any], history: History) -> list[Marked]:
+    given = config.get("checkpoint") or {}
+    settings = CheckpointConfig(**{key: given[key] for key in ("best", "nbest") if key in given})
+    default = "valid.loss:min" if any(line.get("valid") for line in history) else "train.loss:min"
+    criteria = map(Criterion.parse, settings.best or [default])
+    return [Marked(criterion, rank(history, criterion)[: max(settings.nbest)], None) for criterion in criteria]
+
+
+def _models(averages: Mapping[str, Any]) -> list[Model]:
+    """Each criterion's best epoch, followed by its averages."""
+    models = {}
+    for name, entry in averages.items():
+        criterion, best = Criterion.parse(entry["criterion"]), f"{name.rpartition('.')[0]}.best"
+        models[best] = Model(best, [entry["best_epoch"]], entry["best_scores"])
+        # Averages are scored on the validation set only, whatever ranked their epochs.
+        stat, mode = ("loss", "min") if criterion.phase == "train" else (criterion.stat, criterion.mode)
+        own, single = finite(entry["scores"].get(stat)), finite(entry["best_scores"].get(stat))
+        change = None if own is None or single is None else own - single
+        verdict = (
+            "" if change is None else "same" if not change else "better" if (change < 0) == (mode == "min") else "worse"
+        )
+        models[name] = Model(name, entry["epochs"], entry["scores"], stat, change, verdict)
+    return list(models.values())

@@ -1,0 +1,72 @@
+"""What a run's events say: where the time went, and when the run started and stopped."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.reporting.wording import finite
+
+Events = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Spent:
+    """The main worker's time inside epochs."""
+
+    parts: dict[str, float]
+    rows_per_second: float | None
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+
+def standing_epochs(events: Events) -> dict[int, Mapping[str, Any]]:
+    """Each epoch's event. A start from an earlier checkpoint undoes the epochs after it, which are then repeated."""
+    epochs: dict[int, Mapping[str, Any]] = {}
+    for event in events:
+        if event.get("kind") == "start":
+            epochs = {epoch: each for epoch, each in epochs.items() if _amount(each, "step") <= _amount(event, "step")}
+        elif event.get("kind") == "epoch" and type(event.get("epoch")) is int:
+            epochs[event["epoch"]] = event
+    return dict(sorted(epochs.items()))
+
+
+def time_spent(events: Events) -> Spent:
+    standing = standing_epochs(events).values()
+    whole, data, valid, save, rows = (
+        sum(_amount(event, key) for event in standing)
+        for key in ("seconds", "data_seconds", "valid_seconds", "save_seconds", "rows")
+    )
+    parts = {
+        "Training steps": max(0.0, whole - data - valid - save),
+        "Waiting for data": data,
+        "Validation": valid,
+        "Saving": save,
+    }
+    kept = set(map(id, standing))
+    if undone := [event for event in events if event.get("kind") == "epoch" and id(event) not in kept]:
+        parts["Epochs lost to restarts"] = sum(_amount(event, "seconds") for event in undone)
+    training = whole - valid - save
+    return Spent(parts, rows / training if training > 0 else None)
+
+
+def starts_and_stops(events: Events) -> list[tuple[float, str]]:
+    told = []
+    for event in events:
+        kind, step, workers = event.get("kind"), int(_amount(event, "step")), int(_amount(event, "workers"))
+        if kind == "start":
+            verb = f"Resumed after step {step:,}" if event.get("resumed") else "Started"
+            text = f"{verb} on {workers} worker{'s' * (workers != 1)}"
+        elif kind == "restart":
+            text = f"Restarting: {event.get('reason', 'a worker was lost')}"
+        elif kind == "interrupted":
+            text = f"Interrupted at step {step:,}"
+        else:
+            continue
+        told.append((_amount(event, "time"), text))
+    return told
+
+
+def _amount(event: Mapping[str, Any], key: str) -> float:
+    return finite(event.get(key)) or 0.0
