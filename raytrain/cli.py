@@ -67,9 +67,12 @@ def train(
     elif action.command == "export":
         export(loaded.output, action.format, action.weights)
     else:
-        from raytrain.trainer import Trainer
+        from raytrain.cluster.session import started_early
 
-        print(printable(Trainer(loaded, overwrite=overwrite, accept_changes=accept_changes).fit().summary()))
+        with started_early(loaded):
+            from raytrain.trainer import Trainer
+
+            print(printable(Trainer(loaded, overwrite=overwrite, accept_changes=accept_changes).fit().summary()))
 
 
 @app.command()

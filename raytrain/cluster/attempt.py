@@ -20,7 +20,7 @@ import ray.train
 
 from raytrain.cluster.budget import Needs
 from raytrain.cluster.failures import Failure, Watch, first_line
-from raytrain.cluster.internals.core import remove_group
+from raytrain.cluster.internals.core import adopt_group, remove_group
 from raytrain.cluster.internals.train import LeanTrainer
 from raytrain.cluster.link import Link
 from raytrain.cluster.messages import DataTaskLost, Finished, Logged, Printed, Pulse
@@ -31,7 +31,8 @@ from raytrain.errors import RunError
 POLL_SECONDS = 0.1
 # After one worker has failed, the others have this long to notice, run their hooks and finish a save.
 GRACE_SECONDS = 2.0
-TEARDOWN_SECONDS = 20.0
+# Ray Train cannot be called off while it starts its workers, and it gives them a minute.
+TEARDOWN_SECONDS = 90.0
 
 
 @dataclass
@@ -44,7 +45,6 @@ class Attempt:
     stuck_seconds: float = math.inf
     patience: float = math.inf  # how long workers go on while the driver is silent
     data_task_lost: Callable[[str], None] = lambda reason: None
-    placed: Callable[[str], None] = lambda group: None  # told the id of the workers' placement group
 
     nodes: set[str] = field(init=False, default_factory=set)  # those that the workers are on
     _name: str = field(init=False, default_factory=lambda: secrets.token_hex(8))
@@ -104,11 +104,11 @@ class Attempt:
                     self._read(rank, message, watch)
                 continue
             with contextlib.suppress(ray.exceptions.RayError):  # it may be dead already
-                self._actors[rank], node, group = ray.get(letter[0], timeout=TEARDOWN_SECONDS)
+                self._actors[rank], node, group = ray.get(letter[0], timeout=10)
                 self.nodes.add(node)
                 if group and not self._group:
                     self._group = group
-                    self.placed(group)
+                    adopt_group(group, self.mailbox)
 
     def _read(self, rank: int, message: Any, watch: Watch) -> None:
         if isinstance(message, Pulse):
@@ -138,9 +138,9 @@ class Attempt:
             if fitting.is_alive() or self._error:
                 for actor in self._actors.values():
                     ray.kill(actor)
-                fitting.join(TEARDOWN_SECONDS if self._actors else 0)
-                if self._group:
-                    remove_group(self._group)
+                fitting.join(TEARDOWN_SECONDS)
+            if self._group:
+                remove_group(self._group)
         self._actors.clear()
 
     def _outcome(self) -> str | None:

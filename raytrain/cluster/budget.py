@@ -79,9 +79,12 @@ def runs_fitting(needs: Needs, nodes: Sequence[Resources], driver_cpus: float = 
     return min(cpus, workers_fitting(needs.worker, nodes) // needs.max_workers)
 
 
-def plan_reading(needs: Needs, workers: int, nodes: Sequence[Resources], free_cpus: float) -> Reading:
-    """Share out what the workers leave. A data task never asks for more, since Ray would keep it waiting for ever."""
-    spare = max(0.0, free_cpus - workers * needs.worker["CPU"])
+def plan_reading(needs: Needs, workers: int, nodes: Sequence[Resources], spare_cpus: float) -> Reading:
+    """Share out the CPUs that the workers leave: a task that asked for more would wait for ever.
+
+    A reservation only steers tasks to other nodes, so with a single node they make none and nothing can starve them.
+    """
+    spare = max(0.0, spare_cpus) if len(nodes) > 1 else 0
     cpus = min(1.0, math.floor(100 * spare / (workers * needs.data_tasks)) / 100)
     # A run's part of the object store is its part of the CPUs; it fills half of that at most.
     demand = needs.total(workers)["CPU"]

@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -37,13 +38,14 @@ _DEFAULTS = {
 class Embedded:
     """Starts at once and in the background; `ready` waits for it."""
 
-    def __init__(self, config: ClusterConfig, runs: int = 1) -> None:
+    def __init__(self, config: ClusterConfig, runs: int = 1, **node: Any) -> None:
+        """`node` replaces what the node would declare, such as `num_cpus`."""
         self.environment = _token()  # what the driver needs to connect
         environment = {**_DEFAULTS, **os.environ, **_SETTINGS, **self.environment, **_visible_gpus(config)}
         for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_GCS_SERVER_PORT", "RAY_REDIS_ADDRESS"):
             environment.pop(name, None)
         self.folder = Path(_scratch_folder())
-        settings = {"folder": str(self.folder), "runs": runs, "cluster": config.model_dump(mode="json")}
+        settings = {"folder": str(self.folder), "runs": runs, "node": node, "cluster": config.model_dump(mode="json")}
         with open(self.folder / "head.err", "wb") as errors:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "raytrain.cluster.head", json.dumps(settings)],
@@ -74,7 +76,9 @@ class Embedded:
     def stop(self) -> None:
         """Return when all of the cluster's processes are gone."""
         assert self._process.stdin and self._process.stdout
-        if self._process.poll() is None:
+        if self._process.poll() is None and not self._reply:
+            os.killpg(self._process.pid, signal.SIGKILL)  # it has no workers yet, which have groups of their own
+        elif self._process.poll() is None:
             # Closing is not enough where a forked child of this process holds the pipe as well.
             os.write(self._process.stdin.fileno(), b"\n")
         self._process.stdin.close()

@@ -14,8 +14,6 @@ from raytrain.errors import InputError, RunError
 # Imports and the first read can take longer than any step, so a short `stuck_seconds` does not apply to them.
 START_SECONDS = 180.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# Gloo raises a plain RuntimeError, also from inside the user's forward or backward pass.
-_BROKEN_CONNECTION = re.compile(r"gloo/transport/.*(closed by peer|reset by peer|Broken pipe|Connection refused)", re.S)
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Failure:
         if isinstance(error, Relayed):
             return error.failure
         names = {kind.__name__ for kind in type(error).__mro__}  # by name, since a data task has no torch
-        if names & {"PeerLost", "DistNetworkError", "DistStoreError"} or _BROKEN_CONNECTION.search(str(error)):
+        if names & {"PeerLost", "DistNetworkError", "DistStoreError"} or "gloo/transport" in str(error):
             return cls("peer", first_line(error), place)
         if isinstance(error, InputError | RunError):
             return cls("input" if isinstance(error, InputError) else "run", str(error), place)
@@ -40,10 +38,11 @@ class Failure:
     def error(self, rank: int | None = None) -> Exception:
         if self.kind == "input":
             return InputError(self.text)
-        who = " of ".join(filter(None, [self.place, None if rank is None else f"worker {rank}"]))
         if self.kind == "run":
             return RunError(self.text)
-        return RunError(f"{who}{f' (rank {rank})' * (rank is not None)} failed:\n{self.text}")
+        if rank is None:
+            return RunError(f"{self.place} failed:\n{self.text}")
+        return RunError(f"worker {rank} (rank {rank}) failed{self.place and f' in {self.place}'}:\n{self.text}")
 
 
 class Relayed(RunError):

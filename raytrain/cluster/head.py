@@ -37,6 +37,7 @@ def main(settings: dict[str, Any]) -> None:
     config = ClusterConfig(**settings["cluster"])
     cores = usable_cores()
     resources = node_resources(config, settings["runs"], 0 if config.device == "cpu" else count_gpus(), cores)
+    resources |= settings["node"]
     print(json.dumps({"address": start_head(settings["folder"], **resources), "cores": cores}), file=reply, flush=True)
     watcher.join()  # Ray's processes live only as long as the thread that started them
 

@@ -18,7 +18,7 @@ from raytrain.files import Location
 
 _LOGGERS = ("ray", "ray.data", "ray.train")
 _TAIL_BYTES = 64 << 10
-_TROUBLE = re.compile(r"\[\S+ \S+ [WEC] ")
+_TROUBLE = re.compile(r"\[\S+ \S+ [WEC] (?!.*Disconnecting client)")
 
 
 class RayLog:

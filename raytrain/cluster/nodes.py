@@ -12,10 +12,10 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrain.cluster.budget import Needs, Resources, needs_of, shortage, summed, workers_fitting
+from raytrain.cluster.budget import Needs, Resources, describe, needs_of, shortage, summed, workers_fitting
 from raytrain.cluster.internals import core
 from raytrain.cluster.preflight import Sights
-from raytrain.display import Line, Show, show_nothing
+from raytrain.display import Line, Show
 from raytrain.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -87,36 +87,44 @@ class Nodes:
                     raise InputError(trouble)
 
 
-def wait_for_room(needs: Needs, seconds: float, show: Show, interrupted: Callable[[], bool]) -> tuple[Nodes, int]:
-    """The nodes, and how many workers can start on them now: 0 if the wait was interrupted."""
-    started = time.monotonic()
+@dataclass(frozen=True)
+class Room:
+    nodes: Nodes
+    workers: int
+    spare_cpus: float  # beside those of the workers
+
+
+def wait_for_room(needs: Needs, seconds: float, show: Show, interrupted: Callable[[], bool]) -> Room | None:
+    """Room for as many workers as can start now, or None if the wait was interrupted.
+
+    Only a placed request proves it: Ray goes on counting a dead node for a while.
+    """
+    started, said = time.monotonic(), False
     with contextlib.ExitStack() as stack:
-        request = None
-        while True:
+        request, asked = None, 0
+        while not interrupted():
             nodes, waited = Nodes.now(), time.monotonic() - started
-            workers = min(needs.max_workers, workers_fitting(needs.worker, nodes.free()))
-            settled = workers == nodes.room(needs) or waited > QUIET_WAIT_SECONDS
-            if interrupted():
-                return nodes, 0
-            if workers >= needs.min_workers and settled:
-                return nodes, workers
+            free = nodes.free()
             if request is not None and is_placed(request):
-                stack.close()  # the request itself now holds the room
-                request = None
-                time.sleep(1)
-                continue
-            if waited > max(seconds, QUIET_WAIT_SECONDS):
-                free = summed(nodes.free())
-                have = " and ".join(f"{free.get(name, 0):g} {name}" for name in needs.worker)
+                unreserved = summed(nodes.live.values()).get("CPU", 0) - asked * needs.worker["CPU"]
+                return Room(nodes, asked, min(unreserved, summed(free).get("CPU", 0)))
+            workers = min(needs.max_workers, max(needs.min_workers, workers_fitting(needs.worker, free)))
+            if workers != asked and (workers >= nodes.room(needs) or waited > QUIET_WAIT_SECONDS):
+                stack.close()
+                request, asked = stack.enter_context(demand(needs, workers)), workers
+            if waited > max(seconds, 10 * QUIET_WAIT_SECONDS):
+                have = describe({name: summed(free).get(name, 0) for name in needs.worker})
                 raise RunError(
-                    f"no room for {needs.describe(needs.min_workers)} after {seconds:g} s (cluster.stuck_seconds): "
-                    f"{have} are free. Free some or add nodes, and the same command goes on from the last checkpoint"
+                    f"no room for {needs.describe(workers)} after {waited:.0f} s (cluster.stuck_seconds), with {have} "
+                    "free. Free some or add nodes, and the same command goes on from the last checkpoint"
                 )
-            if request is None and settled:
-                show(Line(f"waiting for room for {needs.describe(needs.min_workers)}"))
-                show = show_nothing
-                request = stack.enter_context(demand(needs, needs.min_workers))
-            time.sleep(0.1 if request is None else 0.5)
+            if waited > QUIET_WAIT_SECONDS and not said:
+                show(Line(f"waiting for room for {needs.describe(workers)}"))
+                said = True
+            if waited > 1:
+                core.remove_orphaned_groups()
+            time.sleep(0.5 if said else 0.05)
+    return None
 
 
 @contextlib.contextmanager

@@ -31,10 +31,13 @@ _context_lock = threading.Lock()
 _opened: tuple[str, Any] = ("", None)
 
 
-def run_in_order(tasks: Sequence[Work], reading: Reading) -> Generator[Any, None, None]:
+def run_in_order(
+    tasks: Sequence[Work], reading: Reading, sized: Callable[[int], None] = lambda size: None
+) -> Generator[Any, None, None]:
     """All that `tasks` yield, in order, with their `Printed` lines in between. An exception arrives as a `Failure`.
 
-    Ray retries nothing: a lost task raises a RayError, and the caller goes on from where it was.
+    Ray retries nothing: a lost task raises a RayError, and the caller goes on from where it was. `sized` is told
+    the bytes of each object before it arrives.
     """
     context = DataContext()
     context.execution_options.preserve_order = True
@@ -51,7 +54,9 @@ def run_in_order(tasks: Sequence[Work], reading: Reading) -> Generator[Any, None
         )
     for bundle in dataset.iter_internal_ref_bundles():
         for block in bundle.block_refs:
-            yield from _from_rows(ray.get(block))
+            table = ray.get(block)
+            sized(table.nbytes)
+            yield from _from_rows(table)
 
 
 def opened(reference: ray.ObjectRef) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +14,9 @@ from raytrain.cluster.devices import local_device
 from raytrain.cluster.embedded import Embedded
 from raytrain.cluster.logs import RayLog, chatter_to
 from raytrain.cluster.preflight import Sights, check_output, marker_in
-from raytrain.display import Show
+from raytrain.display import Show, show_nothing
 from raytrain.errors import InputError
+from raytrain.files import Location
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +28,28 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_early: list[Embedded] = []
+
+
+@contextlib.contextmanager
+def started_early(config: Config) -> Iterator[None]:
+    """For a command that will train `config` and has yet to load torch: let an embedded cluster start meanwhile."""
+    if Cluster(config, show_nothing).embedded and config.cluster.workers != 0 and not _has_trained(config.output):
+        _early.append(Embedded(config.cluster))
+    try:
+        yield
+    finally:
+        while _early:
+            _early.pop().stop()
+
+
+def _has_trained(output: str) -> bool:
+    """A guess, and harmless where it is wrong. Such a run probably needs no Ray."""
+    try:
+        return json.loads((Location.of(output) / "result.json").read_bytes())["status"] in ("trained", "finished")
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 class Cluster:
@@ -68,7 +92,7 @@ class Cluster:
     def start(self) -> None:
         """Begin to start an embedded cluster, which goes on while this process imports and indexes."""
         if self.embedded and self._head is None:
-            self._head = Embedded(self._config, self._runs)
+            self._head = _early.pop() if _early else Embedded(self._config, self._runs)
             self._stack.callback(self._head.stop)
 
     def join(self) -> None:

@@ -7,14 +7,14 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ray
 
 from raytrain.cluster.attempt import Attempt
-from raytrain.cluster.budget import Needs, plan_reading, summed, workers_fitting
+from raytrain.cluster.budget import Needs, plan_reading, workers_fitting
 from raytrain.cluster.internals.core import draining_nodes
 from raytrain.cluster.internals.data import start_shared_actors
 from raytrain.cluster.logs import RayLog
@@ -23,19 +23,21 @@ from raytrain.cluster.nodes import Nodes, demand, here, is_placed, wait_for_room
 from raytrain.cluster.preflight import Sights, marker_in
 from raytrain.cluster.shipping import Parcel
 from raytrain.cluster.worker import Launch, train_on_worker
+from raytrain.config.yaml_text import plain_data
 from raytrain.display import Line, Show
 from raytrain.errors import RunError
 from raytrain.files import Location
 from raytrain.store.folder import RunFolder
 
 if TYPE_CHECKING:
+    from raytrain.config.source import Source
     from raytrain.loop.job import Job
 
 LOOK_SECONDS = 1.0
 # Nodes tend to join together, and every resize costs a restart.
 GROWTH_SECONDS = 15.0
 # The lock of a run on an object store is a lease. Workers whose driver is silent must be gone before it runs out.
-REMOTE_PATIENCE_SECONDS = 20.0
+REMOTE_PATIENCE_SECONDS = 30.0
 
 
 @dataclass
@@ -73,17 +75,18 @@ def train(job: Job, interrupted: Callable[[], bool], show: Show, log: RayLog, co
     with contextlib.ExitStack() as stack:
         mailbox = stack.enter_context(open_mailbox())
         start_shared_actors()
-        parcels = ray.put(Parcel.of(job)), ray.put(Parcel.of(job.data, "the data or the task"))
+        parcels = ray.put(Parcel.of(_without_tables(job))), ray.put(Parcel.of(job.data, "the data or the task"))
         sights = Sights()
         if nodes.spread:
             files = [file for split in (job.data.train, job.data.valid) if split for file in split.locations()]
             sights = Sights(stack.enter_context(marker_in(job.config.output)), files)
             nodes.check(sights)
         while True:
-            nodes, workers = wait_for_room(needs, config.stuck_seconds, show, interrupted)
-            if not workers:
+            room = wait_for_room(needs, config.stuck_seconds, show, interrupted)
+            if room is None:
                 return
-            reading = plan_reading(needs, workers, list(nodes.live.values()), summed(nodes.free()).get("CPU", 0))
+            nodes, workers = room.nodes, room.workers
+            reading = plan_reading(needs, workers, list(nodes.live.values()), room.spare_cpus)
             log.write(f"starting {needs.describe(workers)}; {reading}")
             launch = Launch(*parcels, sights, needs, reading, _threads(needs, workers, cores), config.stuck_seconds)
             attempt = Attempt(mailbox, needs, workers, show, log.write, config.stuck_seconds, patience, retries.spend)
@@ -99,11 +102,24 @@ def train(job: Job, interrupted: Callable[[], bool], show: Show, log: RayLog, co
 
 @contextlib.contextmanager
 def open_mailbox() -> Iterator[Any]:
-    mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here()).remote()
+    mailbox = ray.remote(num_cpus=0, scheduling_strategy=here(), max_restarts=-1, max_task_retries=-1)(Mailbox).remote()
     try:
         yield mailbox
     finally:
         ray.kill(mailbox)
+
+
+def _without_tables(job: Job) -> Job:
+    """A source may be a table in the driver's memory. The workers read what was made of it, so they get its name."""
+    data = job.config.data
+    named = {
+        key: [_named(source) for source in sources] for key in ("train", "valid") if (sources := getattr(data, key))
+    }
+    return replace(job, config=job.config.model_copy(update={"data": data.model_copy(update=named)}))
+
+
+def _named(source: Source) -> Source:
+    return source.model_copy(update={"path": plain_data(source.path)})
 
 
 def _threads(needs: Needs, workers: int, cores: int | None) -> int | None:

@@ -23,6 +23,7 @@ from raytrain.cluster.pipeline import warm_up
 from raytrain.cluster.preflight import Sights
 from raytrain.cluster.stream import Stream
 from raytrain.errors import InputError
+from raytrain.task import overrides
 
 if TYPE_CHECKING:
     import torch
@@ -88,7 +89,8 @@ def train_on_worker(launch: Launch, link: Link) -> None:
         # Longer than the driver's own limit, so that the driver is the one to name a stuck worker.
         _join_group(launch.needs.backend, timedelta(seconds=2 * max(launch.stuck_seconds, START_SECONDS)))
     link.team = Team(device, distributed=distributed)
-    train(job, link.team, Stream(job.data, launch.data, launch.reading, link.send, waits), link.send, link.interrupted)
+    feed = Stream(job.data, launch.data, launch.reading, link.send, waits, overrides(job.task, "transform"))
+    train(job, link.team, feed, link.send, link.interrupted)
 
 
 def gpu_index() -> int:

@@ -8,7 +8,10 @@ from typing import Any
 import ray
 from ray._private import accelerators, node, parameter, ray_constants, state, utils, worker
 from ray._raylet import AuthenticationTokenLoader
+from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup, remove_placement_group
+
+_GROUPS = "raytrain_groups"
 
 
 class _BareHead(node.Node):
@@ -78,9 +81,23 @@ def free_resources() -> dict[str, dict[str, float]]:
     return state.available_resources_per_node()
 
 
-def remove_group(hex_id: str) -> None:
+def adopt_group(group: str, actor: Any) -> None:
+    """Tie a placement group to an actor. Ray keeps a group until its job ends, though its maker is long dead."""
+    internal_kv._internal_kv_put(group, actor._actor_id.hex(), namespace=_GROUPS)
+
+
+def remove_group(group: str) -> None:
     """Remove a placement group that another process made."""
-    remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(hex_id)))
+    remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+    internal_kv._internal_kv_del(group, namespace=_GROUPS)
+
+
+def remove_orphaned_groups() -> None:
+    """Free what runs had reserved whose drivers were killed while their job went on, as a sweep's trials can be."""
+    for group in internal_kv._internal_kv_list("", namespace=_GROUPS):
+        actor = internal_kv._internal_kv_get(group, namespace=_GROUPS)
+        if actor and state.actors(actor.decode()).get("State", "DEAD") == "DEAD":
+            remove_group(group.decode())
 
 
 @contextlib.contextmanager

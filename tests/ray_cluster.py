@@ -1,0 +1,116 @@
+"""Real Ray for tests: one cluster that they share, and an environment for those that start their own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+CPUS = 4
+
+
+@pytest.fixture(scope="session")
+def scratch_home(tmp_path_factory):
+    """Without this file, a head that `ray start` made would ask cloud metadata addresses who its provider is."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home
+
+
+@pytest.fixture
+def ray_env(scratch_home):
+    """The environment for a subprocess that starts Ray, with no trace of the shared cluster."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    return {**kept, "HOME": str(scratch_home), "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@pytest.fixture(scope="session")
+def ray_head(scratch_home):
+    from raytrain.cluster.connection import environment
+    from raytrain.cluster.embedded import Embedded
+    from raytrain.config.cluster import ClusterConfig
+
+    # Idle data processes stay, so that only the first run of a module pays for their start.
+    with environment({"HOME": str(scratch_home), "RAY_idle_worker_killing_time_threshold_ms": "60000"}):
+        head = Embedded(ClusterConfig(device="cpu", object_store_mb=500), num_cpus=CPUS)
+    yield head
+    head.stop()
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(ray_head):
+    """This process joined to a loopback cluster with 4 logical CPUs, as if the test had called `ray.init()`."""
+    from raytrain.cluster.connection import joined_embedded
+
+    with joined_embedded(ray_head.ready()["address"], ray_head.environment):
+        yield ray_head
+
+
+@pytest.fixture
+def add_node(ray_cluster, scratch_home):
+    """`add_node("--num-gpus=2")` joins one more node to the shared cluster until the test ends, and gives its id."""
+    import ray
+
+    started = []
+
+    def alive():
+        return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+    def add(*options):
+        before = alive()
+        address = ray_cluster.ready()["address"]
+        command = ["start", "--block", f"--address={address}", "--object-store-memory=200000000", *options]
+        settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_enable_worker_prestart": "0"}
+        environment = {**os.environ, **settings, "HOME": str(scratch_home)}
+        started.append(subprocess.Popen([*RAY, *command], env=environment, stdout=subprocess.DEVNULL))
+        return wait_until(lambda: alive() - before).pop()
+
+    yield add
+    for process in started:
+        process.terminate()
+        process.wait(60)
+    wait_until(lambda: len(alive()) == 1)
+
+
+RAY = [sys.executable, "-m", "ray.scripts.scripts"]
+
+
+def wait_until(condition, seconds=180):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.1)
+    return value
+
+
+def marked_processes(mark):
+    """The ids of the live processes whose environment has `RAYTRAIN_TEST=mark`, or that descend from one that has."""
+    import ray  # noqa: F401  (puts its own psutil on the path)
+
+    # isort: split
+    import psutil
+
+    found = set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("RAYTRAIN_TEST") == mark:
+                found |= {process, *process.children(recursive=True)}
+    return {process.pid for process in found if is_running(process.pid)}
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def kill_all(pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
