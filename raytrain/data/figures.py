@@ -8,6 +8,8 @@ from raytrain.data.corpora import Corpora
 from raytrain.data.epochs import Epochs
 from raytrain.data.layout import Layout
 
+_LARGE_LOSS = 0.2
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -37,6 +39,21 @@ class Figures:
         ]
         size = f"{count(self.records, 'record')}{hours}, {count(self.chunks, 'chunk')}, {count(self.steps, 'step')}"
         return "; ".join([size, *(f"{count(number, noun)} {fate}" for number, noun, fate in losses if number)])
+
+    def warnings(self) -> list[str]:
+        """A line for each loss that is large enough to be a mistake, with its cure."""
+        lines = []
+        if self.dropped_chunks > _LARGE_LOSS * self.planned_chunks:
+            lines.append(
+                f"{self.dropped_chunks / self.planned_chunks:.0%} of the chunks are dropped with partial batches, one "
+                "for each width and group; lower data.batch_size, or use fewer widths or groups"
+            )
+        if self.short_records > _LARGE_LOSS * self.records:
+            lines.append(
+                f"{self.short_records / self.records:.0%} of the records are shorter than a chunk, and are never used; "
+                "shorten the chunk's length, or set short: pad"
+            )
+        return lines
 
 
 def count(number: int, noun: str) -> str:

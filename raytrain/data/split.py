@@ -17,11 +17,12 @@ from raytrain.data.corpus import ParallelMap, serial_map
 from raytrain.data.epochs import Epochs
 from raytrain.data.feed import Batch, Share, Span
 from raytrain.data.figures import Figures, figures_of
+from raytrain.data.forecast import Forecast
 from raytrain.data.index import open_corpus
 from raytrain.data.layout import Layout, build_catalog, lay_out, refuse_unusable
 from raytrain.data.plan import Rules
 from raytrain.data.reading import Steps, measure, read, row_bytes
-from raytrain.data.transforming import Forecast, Transform
+from raytrain.data.transforming import Transform
 from raytrain.display import Line, Show, show_nothing
 from raytrain.errors import InputError
 from raytrain.files import Location
@@ -57,6 +58,7 @@ class Split:
         self.fingerprint = _fingerprint(corpora, training)
         self._source = _Source(os.urandom(16), corpora, self.layout, self.rules)
         self._varying_lengths = data.varying_lengths
+        self._figures: dict[int, Figures] = {}
         self._transform = None
         if task is not None and overrides(task, "transform"):
             self._transform = Transform(task, corpora, training, config.train.exact)
@@ -72,7 +74,9 @@ class Split:
         return self.epochs.steps(epoch)
 
     def figures(self, epoch: int = 1) -> Figures:
-        return figures_of(self.corpora, self.layout, self.epochs, epoch)
+        if epoch not in self._figures:
+            self._figures[epoch] = figures_of(self.corpora, self.layout, self.epochs, epoch)
+        return self._figures[epoch]
 
     def step_bytes(self) -> int:
         """An estimate of one global batch's size, before the transform."""

@@ -1,13 +1,13 @@
 """Running `Task.transform` on each chunk, and padding its results as the global batch would be padded.
 
-A worker transforms only its own slots, yet must pad to the longest result of the global batch. It can tell that length
-from the plan if each result has a fixed length or the length of an input field, which a sample of chunks shows. Where
-that is not so, it transforms the other workers' slots too.
+A worker transforms only its own slots, yet must pad to the longest result of the global batch. Where no forecast tells
+which that is, or its own results go against the forecast, it transforms the other workers' slots too.
 """
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
-from raytrain.data.collating import collate, columns_of, is_sequence
+from raytrain.data.collating import Kept, collate, columns_of
 from raytrain.data.corpora import Corpora
 from raytrain.data.draws import hashed
+from raytrain.data.forecast import Forecast, Outline
 from raytrain.data.reading import Fields, Steps, read
 from raytrain.errors import InputError
 from raytrain.task import Task
 
-# For each sequence that the transform returns, what its length seems to be: an input field's, or a constant.
-Forecast = dict[str, set[str | int]]
+_DOUBLES = {np.dtype(np.float64), np.dtype(np.complex128)}
 _SAMPLE = 32
 _SMALLEST_SAMPLE = 8
 
@@ -56,55 +56,62 @@ class Transform:
         """`slots` of one step, transformed. `fields` is what was read for them."""
         if not slots:
             return {}
-        ids, rows = fields["utt_id"], int(step.chunks.rows[0])
-        chunks = self._apply(step, slots, fields)
-        columns = self._columns(step, slots, chunks)
-        expected = None if forecast is None else _expected(step, forecast)
-        lengths = _lengths(columns)
-        if len(slots) < rows:
-            if expected is not None and _part(expected, slots) == lengths:
-                lengths = expected
-            else:
-                columns = self._whole_batch(step, slots, chunks)
-                lengths = _lengths(columns)
-                columns = {name: column[slots.start : slots.stop] for name, column in columns.items()}
-                if expected is not None and _widths(step, expected) != _widths(step, lengths):
-                    self._forecast_failed()
-        widths, batch = _widths(step, lengths), {}
+        columns, outline = self._results(step, slots, self._apply(step, slots, fields), forecast)
+        widths, batch = outline.widths(step), {}
         for name, column in columns.items():
             source = self.corpora.fields.get(name)
-            double = source is not None and source.dtype in (np.float64, np.complex128)
-            batch[name] = collate(column, widths.get(name), double)
-            if name in widths and f"{name}_lengths" not in columns:
-                batch[f"{name}_lengths"] = np.array([len(array) for array in column], np.int64)
-        return {**batch, "utt_id": ids}
+            double = source is not None and source.dtype in _DOUBLES
+            batch[name] = collate(column[: len(slots)], outline.forms[name], widths.get(name, 0), double)
+            fixed_array = source is not None and source.shape and not source.sequence
+            if name in widths and not fixed_array and f"{name}_lengths" not in columns:
+                batch[f"{name}_lengths"] = np.array(outline.lengths[name][: len(slots)], np.int64)
+        return {**batch, "utt_id": fields["utt_id"]}
 
     def forecast(self, step: Steps) -> Forecast | None:
-        """What one step's chunks show of the lengths that the transform returns; None if they follow no rule."""
-        rows = int(step.chunks.rows[0])
-        if rows < _SMALLEST_SAMPLE:
+        """What one step's chunks, under several seeds if they are few, show of the transform's results."""
+        slots = range(min(int(step.chunks.rows[0]), _SAMPLE))
+        if len(slots) < _SMALLEST_SAMPLE:
             return None
-        slots = range(min(rows, _SAMPLE))
-        rules: Forecast = {}
-        for _ in range(-(-_SAMPLE // len(slots))):
-            chunks = self._apply(step, slots, read(self.corpora, step, [slots])[0].cut())
-            for name, lengths in _lengths(self._columns(step, slots, chunks)).items():
-                fitting: set[str | int] = {lengths[0]} if len(set(lengths)) == 1 else set()
-                fitting |= {field for field in step.extents if _counts(step, field)[: len(slots)] == lengths}
-                rules[name] = rules.get(name, fitting) & fitting
+        chunks: list[Any] = []
+        while len(chunks) < _SAMPLE:
+            chunks += self._read_and_apply(step, [slots])
             step = step._replace(chunks=step.chunks._replace(seeds=hashed(1, step.chunks.seeds)))
-        return rules if all(rules.values()) else None
+        return Forecast.of(self._outlined(step, [*slots] * (len(chunks) // len(slots)), chunks)[1], step)
+
+    def _results(self, step: Steps, slots: range, own: list[Any], forecast: Forecast | None) -> tuple[Fields, Outline]:
+        """The results for `slots`, followed by as many others as it takes to know the global batch's shapes."""
+        rows = int(step.chunks.rows[0])
+        if len(slots) == rows:
+            return self._outlined(step, slots, own)
+        if forecast is not None:
+            extra = forecast.missing(step, slots)
+            others = self._read_and_apply(step, [range(slot, slot + 1) for slot in extra])
+            columns, outline = self._outlined(step, [*slots, *extra], own + others)
+            if forecast.fits(step, outline):
+                return columns, outline
+        before, after = range(slots.start), range(slots.stop, rows)
+        others = self._read_and_apply(step, [before, after])
+        columns, outline = self._outlined(step, [*slots, *before, *after], own + others)
+        if forecast is not None and forecast.misleads(step, outline):
+            self._forecast_failed()
+        return columns, outline
+
+    def _read_and_apply(self, step: Steps, runs: list[range]) -> list[Any]:
+        fields = ((run, read(self.corpora, step, [run])[0].cut()) for run in runs if run)
+        return [chunk for run, found in fields for chunk in self._apply(step, run, found)]
 
     def _apply(self, step: Steps, slots: range, fields: Fields) -> list[Any]:
         """Each chunk goes in without its padding, and with values of its own, which the transform may overwrite."""
         inputs = {"id": fields["utt_id"], "utt_id": fields["utt_id"]}
+        objects = []
         for name in self.corpora.fields:
             values = fields[name]
             if name in step.extents:
                 counts = fields[f"{name}_lengths"].tolist()
                 inputs[name] = [row[:count] for row, count in zip(values, counts, strict=True)]
-            elif isinstance(values, list):
-                inputs[name] = [value if type(value) is str else deepcopy(value) for value in values]
+            elif isinstance(values, list) and set(map(type, values)) != {str}:
+                inputs[name] = list(map(deepcopy, values))
+                objects.append(name)
             else:
                 inputs[name] = values
         seeds = step.chunks.seeds[0, slots.start : slots.stop, None]
@@ -117,18 +124,15 @@ class Transform:
             except Exception as error:
                 error.add_note(f"in {type(self.task).__name__}.transform, on {self._where(step, slot)}")
                 raise
+        for name in objects:
+            for result, value in zip(results, inputs[name], strict=True):
+                if type(result) is dict and name in result and result[name] is value:
+                    result[name] = Kept(value)
         return results
 
-    def _whole_batch(self, step: Steps, slots: range, chunks: list[Any]) -> Fields:
-        rows = int(step.chunks.rows[0])
-        before, after = (
-            self._apply(step, others, read(self.corpora, step, [others])[0].cut()) if others else []
-            for others in (range(slots.start), range(slots.stop, rows))
-        )
-        return self._columns(step, range(rows), before + chunks + after)
-
-    def _columns(self, step: Steps, slots: range, chunks: list[Any]) -> Fields:
-        return columns_of(chunks, lambda at: self._where(step, slots[at]))
+    def _outlined(self, step: Steps, slots: Sequence[int], chunks: list[Any]) -> tuple[Fields, Outline]:
+        columns = columns_of(chunks, lambda at: self._where(step, slots[at]))
+        return columns, Outline.of(slots, columns)
 
     def _where(self, step: Steps, slot: int) -> str:
         record, start, width = step.chunks.records[0, slot], step.chunks.starts[0, slot], step.chunks.widths[0]
@@ -136,40 +140,9 @@ class Transform:
 
     def _forecast_failed(self) -> None:
         message = (
-            f"{type(self.task).__name__}.transform changes lengths now and then, so workers may pad a batch "
+            f"{type(self.task).__name__}.transform changes a length or a type now and then, so workers may pad a batch "
             "differently; set data.varying_lengths: true"
         )
         if self.exact:
             raise InputError(f"{message}, which train.exact needs for such a transform")
         warnings.warn(message, stacklevel=1)
-
-
-def _counts(step: Steps, field: str) -> list[int]:
-    return step.extents[field].counts[0, : step.chunks.rows[0]].tolist()
-
-
-def _part(lengths: dict[str, list[int]], slots: range) -> dict[str, list[int]]:
-    return {name: own[slots.start : slots.stop] for name, own in lengths.items()}
-
-
-def _lengths(columns: Fields) -> dict[str, list[int]]:
-    return {name: list(map(len, column)) for name, column in columns.items() if is_sequence(column)}
-
-
-def _expected(step: Steps, forecast: Forecast) -> dict[str, list[int]] | None:
-    """The lengths of the global batch's results, unless the rules that fitted the sample disagree here."""
-    expected, rows = {}, int(step.chunks.rows[0])
-    for name, rules in forecast.items():
-        first, *others = (_counts(step, rule) if isinstance(rule, str) else [rule] * rows for rule in rules)
-        if any(other != first for other in others):
-            return None
-        expected[name] = first
-    return expected
-
-
-def _widths(step: Steps, lengths: dict[str, list[int]]) -> dict[str, int]:
-    """The longest result. A field whose lengths the transform kept also keeps its padding to the chunk's width."""
-    return {
-        name: int(step.extents[name].widths[0]) if name in step.extents and own == _counts(step, name) else max(own)
-        for name, own in lengths.items()
-    }
