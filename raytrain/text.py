@@ -14,7 +14,7 @@ _MARKS = (
 )
 
 
-def decode_text(raw: bytes, where: str) -> str:
+def decode_text(raw: bytes | bytearray, where: str) -> str:
     """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, and end every line with `\\n`. `where` names the file in errors."""
     for encoding in _likely_encodings(raw):
         try:
@@ -26,7 +26,7 @@ def decode_text(raw: bytes, where: str) -> str:
     raise InputError(f"{where}: not a text file in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
 
 
-def _likely_encodings(raw: bytes) -> tuple[str, ...]:
+def _likely_encodings(raw: bytes | bytearray) -> tuple[str, ...]:
     for mark, encoding in _MARKS:
         if raw.startswith(mark):
             return (encoding,)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -27,6 +27,10 @@ class Source(Section):
     """The folder that relative paths inside the source start from. Default: the manifest's own."""
     mono: bool = False
     """Average the channels of audio."""
+    id_from: Literal["stem", "path"] = "stem"
+    """What names a file in a folder: its stem, or its path inside the folder, for stems that repeat."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of a CSV or TSV file, needed only where `1,234` could be read both ways."""
 
     @field_validator("path")
     @classmethod

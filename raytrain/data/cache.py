@@ -15,7 +15,7 @@ from raytrain.data.parallel import overlapped
 from raytrain.display import Line, Show
 from raytrain.errors import InputError
 from raytrain.files import Location, is_uri
-from raytrain.store.atomic import write_atomic
+from raytrain.store.atomic import remove_litter, write_atomic
 
 VERSION = 1  # of what an entry holds; raise it when a source would list the same files differently
 LIST_FROM = 16  # files in one remote folder, from which listing it is quicker than asking for each
@@ -79,6 +79,7 @@ def writing(folder: Location, show: Show) -> Iterator[bool]:
             waited = True
         except OSError:
             pass  # a file system without locks
+        remove_litter(folder)
         yield waited
     finally:
         with contextlib.suppress(OSError):

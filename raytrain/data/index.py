@@ -66,7 +66,8 @@ def _build(origin: Origin, work: Work) -> tuple[Location, Location | None]:
     _choose_records(origin.name, listing, work.source.ids)
     measuring.resolve_paths(listing, work)
     # Stamped before they are read, so that a change in between shows next time.
-    paths = pa.chunked_array([listing.columns[f"path:{name}"] for name in listing.named("path")], TEXT).unique()
+    columns = [listing.columns[f"path:{name}"] for name in listing.named("path")]
+    paths = pa.chunked_array([*columns, pa.array(listing.watched, TEXT)]).unique()
     if pc.any(pc.match_substring_regex(paths, r":\d+$")).as_py():
         paths = pa.array([split_offset(path)[0] for path in paths.to_pylist()], TEXT).unique()
     paths = paths.drop_null()

@@ -52,8 +52,9 @@ class Index:
         return place(self.table, record, self.about["files"], self.about["unit"])
 
 
-def place(table: pa.Table, row: int, files: list[str], unit: str) -> str:
-    file, line, name = (table[column][row].as_py() for column in ("file", "line", "id"))
+def place(table: pa.Table | dict[str, Any], row: int, files: list[str], unit: str) -> str:
+    file, line = table["file"][row].as_py(), table["line"][row].as_py()
+    name = table["id"][row].as_py() if "id" in getattr(table, "column_names", table) else None
     return files[file] + (f" {unit} {line}" if unit else "") + (f" (id '{name}')" if name else "")
 
 

@@ -1,7 +1,8 @@
 """What a source hands to the index: its records in the index's columns, before files are measured and checked.
 
 Besides the columns of `index_file`, a listing may have, for a field F: `form:F` (type and shape of each record),
-`digest:F`, `problem:F`, `entry:F` (a path as the source wrote it) and `begin:F`, `end:F` (seconds).
+`digest:F`, `problem:F`, `entry:F` (a path as the source wrote it), `listed:F` (where, if in another file than the
+record), `stem:F` (the name of an embedded file) and `begin:F`, `end:F` (seconds). `problem:` is the whole record's.
 """
 
 from __future__ import annotations
@@ -14,11 +15,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raytrain.config.source import Source
 from raytrain.data.fields import delivered
 from raytrain.data.parallel import ParallelMap, spread
-from raytrain.data.ragged import Ragged, is_number
+from raytrain.data.ragged import Ragged, is_list, is_number
 from raytrain.data.row_groups import Group
 from raytrain.data.shards import write_shard
 from raytrain.display import Show
@@ -63,6 +65,9 @@ class Listing:
     groups: list[Group] = field(default_factory=list)
     roots: list[Location] = field(default_factory=list)  # where relative paths may start, if not beside their file
     stored_as: dict[str, str] = field(default_factory=dict)  # the names of renamed fields in shards and groups
+    roots_of: dict[str, list[Location]] = field(default_factory=dict)  # for a field that another file lists
+    watched: list[str] = field(default_factory=list)  # files besides the records' own whose change matters
+    notes: list[str] = field(default_factory=list)  # warnings, shown whenever the index is opened
     skipped: int = 0
     final: bool = False  # text that looks like a path is just text
 
@@ -156,9 +161,17 @@ def join(parts: Sequence[Part], files: list[str], unit: str) -> Listing:
     for name in dict.fromkeys(name for piece in pieces for name in piece):
         arrays = [piece[name] if name in piece else pa.nulls(len(piece["line"])) for piece in pieces]
         listing.columns[name] = _concatenate(arrays, f"{files[0]}: '{name.partition(':')[2] or name}'")
-    for name in set(listing.named("length")) & set(listing.named("value")):  # a list in some records only
-        del listing.columns[f"value:{name}"]
+    for name in set(listing.named("length")) & set(listing.named("value")):
+        _settle_kind(listing, name)
     return listing
+
+
+def _settle_kind(listing: Listing, name: str) -> None:
+    """For a field that is a sequence in some parts only. An empty list may belong to a column of lists of words."""
+    values, lengths = listing.columns.pop(f"value:{name}"), listing.columns[f"length:{name}"]
+    if is_list(values.type) and not listing.numbers(f"length:{name}").any():
+        listing.columns = {key: column for key, column in listing.columns.items() if key.partition(":")[2] != name}
+        listing.columns[f"value:{name}"] = pc.if_else(lengths.is_valid(), pa.scalar([], values.type), values)
 
 
 def _concatenate(arrays: list[Any], what: str) -> pa.Array:

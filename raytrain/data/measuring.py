@@ -37,7 +37,7 @@ def find_paths(listing: Listing, work: Work) -> None:
         if not len(sample) or pc.mean(pc.match_substring_regex(sample, PATH_PATTERN)).as_py() < 0.5:
             continue
         # Tables that hold samples often also say which files those once came from.
-        if not has_sequences or _root_of(sample.to_pylist(), _roots(listing, work, 0)) is not None:
+        if not has_sequences or _root_of(sample.to_pylist(), _roots(listing, work, 0, name)) is not None:
             listing.columns[f"entry:{name}"] = pc.utf8_trim_whitespace(listing.columns.pop(f"value:{name}"))
 
 
@@ -50,7 +50,7 @@ def resolve_paths(listing: Listing, work: Work) -> None:
         )
         for first, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
             encoded = entries[first:stop].fill_null("").dictionary_encode()
-            names, roots = encoded.dictionary.to_pylist(), _roots(listing, work, files[first])
+            names, roots = encoded.dictionary.to_pylist(), _roots(listing, work, files[first], name)
             root = roots[0] if len(roots) == 1 else _root_of(names, roots) or roots[0]
             paths.append(pa.array([resolve(entry, root) for entry in names], TEXT).take(encoded.indices))
         listing.columns[f"path:{name}"] = pa.concat_arrays(paths)
@@ -84,7 +84,8 @@ def read_headers(listing: Listing, work: Work) -> None:
             if not entry:
                 return f"'{name}' is blank"
             path = listing.columns[f"path:{name}"][row].as_py()
-            return f"'{entry}' {problem}" + (
+            listed = f"{listing.columns[f'listed:{name}'][row]}: " if f"listed:{name}" in listing.columns else ""
+            return f"{listed}'{entry}' {problem}" + (
                 f" (looked in {Location.of(path).parent})" if problem == "not found" else ""
             )
 
@@ -131,10 +132,14 @@ def _read_some(paths: list[str]) -> pa.Table:
     return pa.table(header_columns(paths, overlapped(read_header, paths, is_uri(paths[-1]))))
 
 
-def _roots(listing: Listing, work: Work, file: int) -> list[Location]:
+def _roots(listing: Listing, work: Work, file: int, name: str) -> list[Location]:
     if work.source.root:
         return [Location.of(work.source.root)]
-    return listing.roots or [Location.of(listing.files[file]).parent]
+    return (
+        listing.roots_of.get(listing.stored_as.get(name, name))
+        or listing.roots
+        or [Location.of(listing.files[file]).parent]
+    )
 
 
 def _root_of(entries: list[str], roots: list[Location]) -> Location | None:

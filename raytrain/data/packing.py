@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -19,13 +18,11 @@ from raytrain.data.corpus import Corpus, ParallelMap, serial_map
 from raytrain.data.index import open_corpus
 from raytrain.data.listing import Work
 from raytrain.data.preparing import rewrite
-from raytrain.data.sources.packed import FORMAT, MARKER, VERSION, read_marker
+from raytrain.data.sources.packed import FORMAT, MARKER, VERSION, is_part, read_marker
 from raytrain.display import Line, Show, show_nothing
 from raytrain.errors import InputError
 from raytrain.files import Location
 from raytrain.store.atomic import is_temporary, remove, write_atomic
-
-_OWN_FILE = re.compile(r"(shard|index)-[0-9a-f]{24}\.arrow")
 
 
 def pack(
@@ -78,7 +75,7 @@ def _as_data(source: Any, settings: Mapping[str, Any]) -> DataConfig:
 
 
 def _is_ours(name: str) -> bool:
-    return bool(_OWN_FILE.fullmatch(name)) or name.startswith(".packing-") or is_temporary(name)
+    return is_part(name) or name.startswith(".packing-") or is_temporary(name)
 
 
 def _check_is_ours(folder: Location) -> None:

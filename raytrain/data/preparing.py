@@ -83,8 +83,7 @@ def _rewrite_some(corpus: Corpus, task: Task | None, folder: Location, span: ran
     part = stored(folder, {"id": pa.array(ids, TEXT)} | plain, sequences, corpus.index.numbers("line")[numbers])
     part.columns["file"] = pa.array(corpus.index.numbers("file")[numbers])
     if problems:
-        part.columns.update({"problem:": pa.array([problems.get(number) for number in numbers.tolist()], TEXT)})
-        part.columns.update({name: part.columns.pop(name) for name in list(part.columns) if name != "problem:"})
+        part.columns["problem:"] = pa.array([problems.get(number) for number in numbers.tolist()], TEXT)
     return part
 
 

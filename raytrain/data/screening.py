@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from hashlib import sha256
 from typing import Any
 
@@ -24,7 +25,7 @@ _FILE_COLUMNS = ("path", "codec", "byte", "start", "frames", "rate", "channels")
 
 def finish(name: str, listing: Listing, work: Work, stamp: str = "") -> Location:
     """Check the records and write their index."""
-    notes = _leave_out_bad(name, listing, work)
+    notes = listing.notes + _leave_out_bad(name, listing, work)
     fields = [_sequence_field(listing, field, work) for field in listing.named("length")]
     fields += [_plain_field(name, listing, field, notes) for field in listing.named("value")]
     storage = {field: _storage(listing, field) for field in listing.named("length")}
@@ -64,7 +65,7 @@ def _leave_out_bad(name: str, listing: Listing, work: Work) -> list[str]:
         absent = listing.columns[f"length:{field}"].is_null().to_numpy(zero_copy_only=False)
         listing.blame(field, absent, lambda row, field=field: f"'{field}' is missing")  # type: ignore[misc]
         _blame_shapes(listing, field)
-    columns = [listing.columns[f"problem:{field}"] for field in listing.named("problem")]
+    columns = [listing.columns[f"problem:{field}"] for field in sorted(listing.named("problem"), key=bool)]
     problems = pc.coalesce(*columns) if columns else pa.nulls(len(listing))
     bad = problems.is_valid().to_numpy(zero_copy_only=False)
     if not (count := int(bad.sum())):
@@ -113,7 +114,8 @@ def _blame_shapes(listing: Listing, field: str) -> None:
     def explain(row: int) -> str:
         its, other = shapes[shape[row]], shapes[usual]
         if audio:
-            return f"'{field}' has {max(its or (1,))} channel(s), but {example} has {max(other or (1,))}; mono: true mixes them"
+            counts = math.prod(its), math.prod(other)
+            return f"'{field}' has {counts[0]} channel(s), but {example} has {counts[1]}; mono: true mixes them down"
         return f"'{field}' has frames of shape {its}, but {example} has {other}"
 
     listing.blame(field, (shape >= 0) & (shape != usual), explain)

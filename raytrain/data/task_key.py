@@ -51,7 +51,7 @@ class _Walk:
                 yield from self.value(vars(base)[name])
 
     def value(self, value: Any) -> Iterator[Any]:
-        if isinstance(value, _PLAIN) or isinstance(value, os.PathLike):
+        if isinstance(value, (*_PLAIN, os.PathLike)):
             yield repr(value)
             if isinstance(value, str | os.PathLike) and os.path.isfile(value):  # a vocabulary, a tokeniser's model
                 yield stamps([os.path.abspath(value)])

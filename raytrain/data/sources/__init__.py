@@ -1,31 +1,75 @@
 """Which kind of source a path or an object is."""
 
-from typing import Any
+import re
+from collections.abc import Callable
 
-from raytrain.config.source import Source
+from raytrain.config.source import Source, split_triple
 from raytrain.data.listing import Origin
-from raytrain.data.sources import folders, objects, packed, tables
+from raytrain.data.sources import delimited, folders, json_lines, kaldi, objects, packed, tables, triples
 from raytrain.data.sources.finding import find_files, suffix_of
 from raytrain.errors import InputError
 from raytrain.files import Location
 
-# In a folder that holds several kinds of file, the first kind here is the data.
-_BY_SUFFIX: list[tuple[tuple[str, ...], Any]] = [
-    (tables.SUFFIXES, tables.origin),
-    (folders.AUDIO_SUFFIXES, folders.audio_origin),
-    (("npy",), folders.array_origin),
-    (folders.TEXT_SUFFIXES, folders.text_origin),
+Kind = tuple[tuple[str, ...], Callable[[str, list[str]], Origin]]
+
+# In a folder of several kinds of file, the data is the commonest kind of the first tier that has any.
+_TIERS: list[list[Kind]] = [
+    [(folders.AUDIO_SUFFIXES, folders.audio_origin), (tables.SUFFIXES, tables.origin)],
+    [(("npy",), folders.array_origin)],
+    [
+        (json_lines.SUFFIXES, json_lines.origin),
+        (delimited.SUFFIXES, delimited.origin),
+        (folders.TEXT_SUFFIXES, folders.text_origin),
+    ],
 ]
+_KNOWN = "raytrain reads audio, .npy, .txt, .csv, .tsv, .jsonl, .parquet and .arrow files, and folders with a wav.scp"
+_ABOUT = re.compile(r"(?i)/(readme|licen[sc]e)\.\w+(\?.*)?$")
 
 
 def find_origin(source: Source) -> Origin:
-    if not isinstance(source.path, str):
-        return objects.origin(source.path)
-    location = Location.of(source.path)
-    if (location / packed.MARKER).exists():
-        return packed.origin(location)
-    files = find_files(location)
-    for suffixes, origin in _BY_SUFFIX:
-        if chosen := [file for file in files if suffix_of(file) in suffixes]:
-            return origin(str(location), chosen)
-    raise InputError(f"{location}: no data here that raytrain reads")
+    path = source.path
+    entries = path if isinstance(path, list | tuple) else [path]
+    if entries and split_triple(entries[0]) and (len(entries) > 1 or not Location.of(str(entries[0])).exists()):
+        if others := [entry for entry in entries if not split_triple(entry)]:
+            raise InputError(f"'{others[0]}' is listed among triples, and is not path,name,type")
+        return triples.origin([triple for entry in entries if (triple := split_triple(entry))])
+    if not entries or not all(isinstance(entry, str) for entry in entries):
+        return objects.origin(path)
+    location = Location.of(entries[0])
+    if len(entries) == 1:
+        if location.name == packed.MARKER:
+            return packed.origin(location.parent)
+        if suffix_of(str(location)) == "scp" and location.exists():
+            return kaldi.origin(location.parent, location.name)
+        if location.is_dir():
+            if (location / packed.MARKER).exists():
+                return packed.origin(location)
+            if any((location / name).exists() for name in kaldi.MAIN_FILES):
+                return kaldi.origin(location)
+    return _by_suffix(str(location), [file for entry in entries for file in find_files(Location.of(entry))])
+
+
+def _by_suffix(name: str, files: list[str]) -> Origin:
+    suffixes = [suffix_of(file) for file in files]
+    if files == [name] and suffixes == ["txt"] and delimited.looks_like_one(name):
+        return delimited.origin(name, files)
+    if shards := [
+        file for file, suffix in zip(files, suffixes, strict=True) if suffix == "arrow" and packed.is_part(file)
+    ]:
+        raise InputError(
+            f"{Location.of(shards[0]).parent} holds packed data; name that folder itself, or if it has no "
+            f"{packed.MARKER}, pack it again"
+        )
+    for tier in _TIERS:
+        found = [
+            ([f for f, suffix in zip(files, suffixes, strict=True) if suffix in kind[0]], kind[1]) for kind in tier
+        ]
+        chosen, origin = max(found, key=lambda each: len(each[0]))
+        if chosen:
+            return origin(name, [file for file in chosen if not _ABOUT.search(file)] or chosen)
+    if files == [name]:
+        with Location.of(name).open() as file:
+            if file.read(6).startswith((b"PAR1", b"ARROW1")):
+                return tables.origin(name, files)
+    cure = "save it as CSV" if suffixes[0] in ("xlsx", "xls", "ods") else (_KNOWN)
+    raise InputError(f"{name}: {'not a known kind of source' if files == [name] else 'no data found'}; {cure}")

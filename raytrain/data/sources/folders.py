@@ -1,5 +1,6 @@
 """A file for each record: audio gives `speech`, `.npy` gives `feats`, and text gives `text`. The stem is the id."""
 
+import posixpath
 from functools import partial
 
 import numpy as np
@@ -8,9 +9,9 @@ import pyarrow as pa
 from raytrain.data import headers
 from raytrain.data.cache import stamps
 from raytrain.data.listing import TEXT, Listing, Origin, Part, Work, join
+from raytrain.data.sources.lines import read_text
 from raytrain.errors import InputError
 from raytrain.files import Location
-from raytrain.text import decode_text
 
 AUDIO_SUFFIXES = headers.AUDIO_SUFFIXES + headers.UNREADABLE_SUFFIXES
 TEXT_SUFFIXES = ("txt", "text", "md")
@@ -18,40 +19,54 @@ FILES_PER_JOB = 256
 
 
 def audio_origin(name: str, files: list[str]) -> Origin:
-    return Origin(name, ["audio", files], lambda work: _list_files(name, files, "speech"))
+    return Origin(name, ["audio", files], lambda work: _list_files(name, files, "speech", work))
 
 
 def array_origin(name: str, files: list[str]) -> Origin:
-    return Origin(name, ["arrays", files], lambda work: _list_files(name, files, "feats"))
+    return Origin(name, ["arrays", files], lambda work: _list_files(name, files, "feats", work))
 
 
 def text_origin(name: str, files: list[str]) -> Origin:
     return Origin(name, ["text", files, stamps(files)], partial(_list_texts, name, files))
 
 
-def _list_files(name: str, files: list[str], field: str) -> Listing:
+def _list_files(name: str, files: list[str], field: str, work: Work) -> Listing:
     try:
         paths = pa.array(files, TEXT)
     except UnicodeEncodeError as error:
         raise InputError(f"the name of {error.object!r} is not UTF-8; rename it") from None
-    listing = _listing(name, files)
+    listing = _listing(name, files, work)
     listing.columns[f"entry:{field}"] = paths
     return listing
 
 
-def _listing(name: str, files: list[str]) -> Listing:
-    names = [file.rpartition("/")[2] if file.startswith("/") else Location.of(file).name for file in files]
+def _listing(name: str, files: list[str], work: Work) -> Listing:
+    paths = [file if file.startswith("/") else Location.of(file).path for file in files]
+    names = [path.rpartition("/")[2] for path in paths]
+    if work.source.id_from == "path":
+        top = posixpath.dirname(posixpath.commonprefix([*paths, f"{Location.of(name).path}/"]))
+        names = [path[len(top) :].lstrip("/") for path in paths]
+    ids = [posixpath.splitext(each.removesuffix(".gz"))[0] for each in names]
     columns = {
-        "id": pa.array([each.rpartition(".")[0] or each for each in names], TEXT),
+        "id": pa.array(ids, TEXT),
         "file": pa.array(np.zeros(len(files), np.int32)),
         "line": pa.array(np.arange(len(files))),
     }
-    return Listing(columns, [name], "", roots=[Location.of(name)])
+    listing = Listing(columns, [name], "", roots=[Location.of(name)], final=True)
+    firsts = dict(zip(reversed(ids), reversed(files), strict=True))
+
+    def explain(row: int) -> str:
+        first = firsts[ids[row]]
+        apart = Location.of(first).parent != Location.of(files[row]).parent
+        return f"duplicate id, of {first} and {files[row]}" + ("; id_from: path tells them apart" if apart else "")
+
+    listing.blame("id", np.array([firsts[each] != file for each, file in zip(ids, files, strict=True)]), explain)
+    return listing
 
 
 def _list_texts(name: str, files: list[str], work: Work) -> Listing:
     jobs = [files[first : first + FILES_PER_JOB] for first in range(0, len(files), FILES_PER_JOB)]
-    listing = _listing(name, files)
+    listing = _listing(name, files, work)
     texts = join(work.map(_read_texts, jobs, "reading texts"), [name], "")
     listing.columns = texts.columns | listing.columns
     return listing
@@ -61,7 +76,7 @@ def _read_texts(files: list[str]) -> Part:
     texts, problems = [], []
     for file in files:
         try:
-            text = decode_text(Location.of(file).read_bytes(), file)
+            text = read_text(file)
             problem = None if text else f"'{file}' is empty"
         except (InputError, OSError) as error:
             text, problem = "", str(error)

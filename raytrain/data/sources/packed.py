@@ -1,6 +1,7 @@
 """A folder that `raytrain pack` wrote."""
 
 import json
+import re
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,10 @@ def read_marker(folder: Location) -> dict[str, Any]:
             "upgrade raytrain"
         )
     return marker
+
+
+def is_part(name: str) -> bool:
+    return re.search(r"(^|/)(shard|index)-[0-9a-f]{24}\.arrow($|\?)", name) is not None
 
 
 def origin(folder: Location) -> Origin:

@@ -22,6 +22,7 @@ from raytrain.files import Location, is_uri
 SUFFIXES = ("parquet", "pq", "parq", "arrow", "arrows", "feather", "ipc")
 _RATE_COLUMNS = ("sample_rate", "sampling_rate")
 _AUDIO_MAGIC = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"NIST", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3", b"\x93NUMPY")
+_IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8")  # Hugging Face wraps images in the same struct
 
 
 def origin(name: str, files: list[str]) -> Origin:
@@ -34,13 +35,11 @@ def holds_files(table: pa.Table) -> list[str]:
     """Columns of whole audio files: Hugging Face's struct of bytes and path, or just the bytes."""
     found = []
     for field, column in zip(table.schema, table.columns, strict=True):
-        if pa.types.is_struct(field.type) and {each.name for each in field.type} == {"bytes", "path"}:
-            first = next((row for row in column if row.is_valid), None)
-            content = first and first["bytes"].as_py()
-            if not content or content.startswith(_AUDIO_MAGIC) or not content.startswith((b"\x89PNG", b"\xff\xd8")):
-                found.append(field.name)
-        elif pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type):
-            if any(row.is_valid and row.as_py().startswith(_AUDIO_MAGIC) for row in column[:8]):
+        wrapped = pa.types.is_struct(field.type) and {each.name for each in field.type} == {"bytes", "path"}
+        if wrapped or field.type in (pa.binary(), pa.large_binary()):
+            firsts = [row.as_py() for row in file_bytes(column[:8]) if row.is_valid]
+            magic = _IMAGE_MAGIC if wrapped else _AUDIO_MAGIC
+            if any(content.startswith(magic) for content in firsts) != wrapped:
                 found.append(field.name)
     return found
 

@@ -1,0 +1,74 @@
+"""The shell commands of a `wav.scp`. Each runs once, while indexing, and its output is kept in the cache."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from functools import partial
+from hashlib import sha256
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data.listing import TEXT, Listing, Work
+from raytrain.files import Location
+from raytrain.store.atomic import write_atomic
+
+TIMEOUT_SECONDS = 1800
+COMMANDS_PER_JOB = 16
+
+
+def run_commands(listing: Listing, field: str, entries: pa.Array, roots: list[Location], work: Work) -> pa.Array:
+    """`entries` with each command replaced by the file that holds its output."""
+    texts = entries.to_pylist()
+    commands = list(dict.fromkeys(text for text in texts if text and text.endswith("|")))
+    folders = [root.path for root in roots if root.is_local]
+    named = [word for word in _words(commands[0]) if not os.path.isabs(word)]
+    folder = next((each for each in folders if any(os.path.isfile(f"{each}/{word}") for word in named)), folders[0])
+    listing.watched += [os.path.join(folder, word) for command in commands for word in _words(command)]
+    jobs = [commands[first : first + COMMANDS_PER_JOB] for first in range(0, len(commands), COMMANDS_PER_JOB)]
+    results = work.map(partial(_run_some, folder, work.folder), jobs, "running commands")
+    outcomes = dict(zip(commands, (outcome for result in results for outcome in result), strict=True))
+    failed = np.array([text in outcomes and not outcomes[text][0] for text in texts])
+    listing.blame(field, failed, lambda row: f"'{texts[row]}' {outcomes[texts[row]][1]}")
+    return pa.array([outcomes[text][0] if text in outcomes else text for text in texts], TEXT)
+
+
+def _words(command: str) -> list[str]:
+    """Those that may be the files it reads."""
+    return [word.strip("'\"|<") for word in command.split() if "." in word and not word.startswith("/dev/")]
+
+
+def _run_some(folder: str, cache: Location, commands: list[str]) -> list[tuple[str, str]]:
+    return [_run(command, folder, cache) for command in commands]
+
+
+def _run(command: str, folder: str, cache: Location) -> tuple[str, str]:
+    """The output's file, or else what went wrong."""
+    arguments = ["bash", "-o", "pipefail", "-c", command.removesuffix("|")]
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        process = subprocess.Popen(
+            arguments, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, process_group=0
+        )
+        try:
+            status = process.wait(TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "", f"did not end within {TIMEOUT_SECONDS} s"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        errors.seek(0)
+        if status:
+            return "", f"failed with status {status}: {errors.read().decode(errors='replace').strip()[-200:]}"
+        digest = sha256()
+        output.seek(0)
+        while block := output.read(1 << 20):
+            digest.update(block)
+        if not output.tell():
+            return "", "wrote nothing"
+        output.seek(0)
+        location = cache / f"output-{digest.hexdigest()[:24]}"
+        write_atomic(location, lambda file: shutil.copyfileobj(output, file))
+    return str(location), ""

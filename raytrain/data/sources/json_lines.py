@@ -1,0 +1,77 @@
+"""JSON Lines manifests, such as NeMo's. A file may also be one list of records, or a mapping from ids to them."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from raytrain.data.cache import stamps
+from raytrain.data.listing import TEXT, Listing, Origin, Part, Work, find_id, join, stored
+from raytrain.data.records import to_columns
+from raytrain.data.sources.lines import ROWS_PER_PART, lines_of, read_text
+from raytrain.errors import InputError
+
+SUFFIXES = ("jsonl", "json", "ndjson", "jl")
+PART_CHARACTERS = 32 << 20
+
+
+def origin(name: str, files: list[str]) -> Origin:
+    return Origin(name, ["json", files, stamps(files)], lambda work: _list(files, work))
+
+
+def _list(files: list[str], work: Work) -> Listing:
+    parts, unit = [], "line"
+    for number, path in enumerate(files):
+        text = read_text(path)
+        whole = _as_one_document(text, path)
+        unit = unit if whole is None else "record"
+        records = _lines(text) if whole is None else enumerate(whole, 1)
+        rows = max(1, min(ROWS_PER_PART, (text.count("\n") + len(whole or " ")) * PART_CHARACTERS // max(1, len(text))))
+        while batch := list(islice(records, rows)):
+            parts.append(_part(batch, number, work))
+    return join(parts, files, unit)
+
+
+def _lines(text: str) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines_of(text), 1):
+        if line := line.strip().removesuffix(","):
+            try:
+                yield number, json.loads(line)
+            except json.JSONDecodeError as error:
+                yield number, ValueError(f"not valid JSON: {error.msg} (column {error.colno})")
+            except (RecursionError, ValueError):
+                yield number, ValueError("not valid JSON: it is nested too deeply, or a number is too long")
+
+
+def _as_one_document(text: str, path: str) -> list[Any] | None:
+    head = [record for _, record in islice(_lines(text), 2)]
+    if not head or (len(head) == 2 and any(isinstance(record, dict) for record in head) and text.lstrip()[0] != "["):
+        return None
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        if len(head) == 1:
+            return None
+        raise InputError(f"{path} line {error.lineno}: not valid JSON or JSON Lines: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: not valid JSON: it is nested too deeply, or a number is too long") from None
+    if isinstance(document, dict) and document and all(isinstance(record, dict) for record in document.values()):
+        return [{"id": name} | record for name, record in document.items()]
+    return document if isinstance(document, list) else None if len(head) == 1 else [document]
+
+
+def _part(batch: list[tuple[int, Any]], file: int, work: Work) -> Part:
+    records, problems = [], []
+    for _, record in batch:
+        sound = isinstance(record, dict)
+        problems.append(None if sound else str(record) if isinstance(record, ValueError) else "not a JSON object")
+        record = record if sound else {}
+        if "id" not in record and (key := find_id(list(record))):
+            record["id"] = record.pop(key)
+        if type(record.get("id")) not in (str, type(None)):
+            record["id"] = json.dumps(record["id"])
+        records.append(record)
+    part = stored(work.folder, *to_columns(records), [line for line, _ in batch], file)
+    return Part({"problem:": pa.array(problems, TEXT)} | part.columns, part.shard)

@@ -1,0 +1,68 @@
+"""Kaldi and ESPnet data directories."""
+
+import os
+import re
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raytrain.data.cache import stamps
+from raytrain.data.listing import Listing, Origin, Work
+from raytrain.data.sources.scp import Scp
+from raytrain.files import Location
+
+MAIN_FILES = ("wav.scp", "feats.scp")
+_FIELD_OF = {"wav.scp": "speech", "utt2spk": "speaker", "text": "text"}
+_NOT_FIELDS = ("cmvn.scp", "utt2dur", "utt2num_frames", "utt2num_samples", "utt2uniq")
+_TIME = r"-?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
+_SEGMENT = rf"^(?P<recording>\S+)\s+(?P<begin>{_TIME})\s+(?P<end>{_TIME})$"
+
+
+def origin(folder: Location, only: str | None = None) -> Origin:
+    """With `only`, that is the one `.scp` file that is read."""
+    names = [name for name in folder.names() if re.fullmatch(r"text|segments|utt2\w+|\w[-\w]*\.scp", name)]
+    names = [name for name in names if name not in _NOT_FIELDS and not (only and name.endswith(".scp"))]
+    names = sorted([*names, only] if only else names, key=lambda name: (not name.endswith(".scp"), name != "wav.scp"))
+    files = {name: str(folder / name) for name in names}
+    key = ["kaldi", files, stamps(list(files.values())), os.getcwd()]
+    return Origin(str(folder / only if only else folder), key, partial(_list, files, only))
+
+
+def _list(files: dict[str, str], only: str | None, work: Work) -> Listing:
+    fields = {_FIELD_OF.get(name, name.removesuffix(".scp").removeprefix("utt2")): name for name in files}
+    if only and only.lower() != "feats.scp":
+        fields = {"speech" if name == only else field: name for field, name in fields.items()}
+    fields.pop("segments", None)
+    wanted = {*work.source.fields, *work.source.rename}
+    if work.source.fields and wanted <= set(fields):
+        fields = {field: name for field, name in fields.items() if field in wanted}
+    tables = {field: Scp.read(files[name]) for field, name in fields.items()}
+    segments = Scp.read(files["segments"]) if "segments" in files and "speech" in tables else None
+    listing = (segments or next(iter(tables.values()))).start(work)
+    if not len(listing):
+        return listing
+    recordings, times = _read_segments(segments, listing) if segments else (None, {})
+    for field, table in tables.items():
+        if not fields[field].lower().endswith(".scp"):
+            table.add_text(listing, field)
+        elif recordings and (field == "speech" or not pc.any(pc.is_in(listing.columns["id"], table.ids)).as_py()):
+            table.add_files(listing, field, work, recordings)
+            listing.columns |= {f"{name}:{field}": values for name, values in times.items()}
+        else:
+            table.add_files(listing, field, work)
+    return listing
+
+
+def _read_segments(segments: Scp, listing: Listing) -> tuple[pa.Array, dict[str, pa.Array]]:
+    lines = segments.values.take(segments.rows_for(listing, ""))
+    parts = pc.extract_regex(lines, _SEGMENT)
+    listing.blame(
+        "",
+        parts.is_null().to_numpy(zero_copy_only=False),
+        lambda row: f"'{lines[row]}' should be a recording, a begin and an end in seconds",
+    )
+    recordings, *times = parts.flatten()
+    begin, end = (pc.replace_substring(each, ",", ".").cast(pa.float64()).fill_null(0).to_numpy() for each in times)
+    return recordings, {"begin": pa.array(begin), "end": pa.array(np.where(end == -1, np.nan, end))}

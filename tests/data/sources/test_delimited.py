@@ -1,0 +1,145 @@
+import gzip
+import math
+
+import numpy as np
+import pytest
+
+from raytrain.data.sources import delimited, lines
+from tests.data.corpora import column, contents, lists, opened, refusal, write, write_clips
+
+CLEAN = "id,speech,score,label,text\n007,wav/a.wav,1.5,3,café\n010,wav/b.wav,-0.25,4,two words\n"
+SEMICOLONS = CLEAN.replace(",", ";")
+SAVED = {
+    "semicolons": SEMICOLONS.encode(),
+    "decimal commas": SEMICOLONS.replace("1.5", "1,5").replace("0.25", "0,25").encode(),
+    "quoted decimal commas": CLEAN.replace("1.5", '"1,5"').replace("-0.25", '"-0,25"').encode(),
+    "tabs": CLEAN.replace(",", "\t").encode(),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "blank rows": ("\n" + CLEAN.replace("\n", "\n,,,,\n\n")).encode(),
+    "title": ("Recordings, March\n\n" + CLEAN).encode(),
+    "padded title": ("Recordings;;;;\n" + SEMICOLONS).encode(),
+    "sep line": ("sep=;\n" + SEMICOLONS).encode(),
+    "spaces": CLEAN.replace(",", ", ").replace("two words", '"two words" ').encode(),
+    "upper-case id": CLEAN.replace("id", "ID").encode(),
+    "trailing separators": CLEAN.replace("\n", ",\n").encode(),
+    "row numbers": "".join(f"{at or ''},{line}\n" for at, line in enumerate(CLEAN.splitlines())).encode(),
+    "repeated header": CLEAN.replace("010", "id,speech,score,label,text\n010").encode(),
+    "backslashes": CLEAN.replace("/", "\\").encode(),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.fixture
+def clips(tmp_path):
+    return write_clips(tmp_path / "wav", a=50, b=70)
+
+
+def table(tmp_path, text, **options):
+    return opened({"path": write(tmp_path / "m.csv", text), **options})
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_manifest_as_people_save_it_reads_like_a_clean_one(tmp_path, clips, form):
+    path = tmp_path / ("m.csv.gz" if form == "gzip" else "m.CSV")
+    path.write_bytes(SAVED[form])
+    corpus = opened(path)
+    expected = {"id": ["007", "010"], "score": [1.5, -0.25], "label": [3, 4], "text": ["café", "two words"]}
+    assert contents(corpus) == expected | {"speech": lists(clips)}
+    assert corpus.fingerprint == opened(write(tmp_path / "clean.csv", CLEAN)).fingerprint
+
+
+def test_a_column_gets_the_type_that_holds_all_of_its_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "ROWS_PER_PART", 1)
+    corpus = table(
+        tmp_path, 'whole,mixed,code,word,gap,flag,tokens\n1,1,01,1,1,TRUE,"[1, 2]"\n2,2.5,2,x,NA,false,[3]\n'
+    )
+    found = contents(corpus)
+    assert found.pop("gap") == [1, pytest.approx(math.nan, nan_ok=True)]
+    assert found == {
+        "id": ["0", "1"],
+        "whole": [1, 2],
+        "mixed": [1, 2.5],
+        "code": ["01", "2"],
+        "word": ["1", "x"],
+        "flag": [True, False],
+        "tokens": [[1, 2], [3]],
+    }
+    assert [corpus.fields[name].dtype for name in ("whole", "mixed", "flag")] == [np.int64, np.float32, bool]
+
+
+def test_a_typo_or_a_blank_among_numbers_is_pointed_out_also_from_the_cache(tmp_path):
+    path = write(tmp_path / "m.csv", "a,b\n1,1\n2,2\n3,\n4,4\n5O,5\n")
+    for _ in range(2):
+        events = []
+        opened(path, show=events.append)
+        typo, blank = (event.text for event in events if getattr(event, "warning", False))
+        assert "line 6: a '5O' is not a number" in typo
+        assert "'b' is blank in" in blank and "line 4" in blank
+
+
+def test_a_number_that_reads_two_ways_is_refused_until_the_config_says_which(tmp_path):
+    text = "id;size\na;1,234\nb;12\n"
+    assert "line 2 (id 'a'): size '1,234' may have decimals" in refusal(write(tmp_path / "m.csv", text))
+    assert column(table(tmp_path, text, decimal="."), "size") == [1234, 12]
+    assert column(table(tmp_path, text, decimal=","), "size") == pytest.approx([1.234, 12])
+    assert column(table(tmp_path, "size;other\n1,250;0,5\n"), "size") == [1.25]
+
+
+def test_without_ids_records_are_named_after_their_files_and_every_audio_column_is_read(tmp_path, clips):
+    corpus = table(tmp_path, "A title\nmix,clean\nwav/a.wav,wav/b.wav\nwav/b.wav,wav/b.wav\n")
+    a, b = lists(clips)
+    assert contents(corpus) == {"id": ["a", "b"], "mix": [a, b], "clean": [b, b]}
+    assert contents(opened(write(tmp_path / "files.txt", "wav/b.wav\nwav/a.wav\n"))) == {
+        "id": ["b", "a"],
+        "speech": [b, a],
+    }
+
+
+def test_fields_are_chosen_and_renamed_and_paths_may_start_elsewhere(tmp_path, clips):
+    text = "key,path,other,label\n01,a.wav,gone.wav,1\n"
+    options = {"root": str(tmp_path / "wav"), "fields": ["label"], "rename": {"path": "speech", "key": "id"}}
+    assert contents(table(tmp_path, text, **options)) == {"id": ["01"], "speech": [clips["a"].tolist()], "label": [1]}
+    assert "did you mean 'label'" in refusal({"path": tmp_path / "m.csv", "fields": "lable"})
+
+
+def test_quotation_marks_in_a_tsv_are_text_and_a_quoted_cell_may_span_lines(tmp_path):
+    tsv = opened(write(tmp_path / "m.tsv", 'id\ttext\na\t"Go, he said\nb\tand left."\nc\t"x ""y"""\n'))
+    assert column(tsv, "text") == ['"Go, he said', 'and left."', 'x "y"']
+    corpus = table(tmp_path, 'id,text\na,"one\ntwo"\nb,three\n')
+    assert column(corpus, "text") == ["one\ntwo", "three"]
+    assert corpus.where(1).endswith("m.csv line 4 (id 'b')")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "m.csv is empty"),
+        ("id,speech\n", "has no records"),
+        ("a,wav/a.wav\nb,wav/b.wav\n", "there is no header"),
+        ("id,x,x\na,1,2\n", "line 1: two columns are named 'x'"),
+        ("id,speech,score\na,wav/a.wav,1,5\nb,wav/b.wav,2\n", "line 2 (id 'a'): has 4 cells"),
+        ('id,text\na,"open\nb,next\n', 'line 2: a quote (") is not closed'),
+        ("id,speech\n,wav/a.wav\nb,wav/b.wav\n", "line 2: the id is blank"),
+        ("id,speech\na,\nb,wav/b.wav\n", "line 2 (id 'a'): 'speech' is blank"),
+        ("PK\x03\x04", "save it as CSV"),
+        ("id," + ",".join(f"c{at}" for at in range(3000)), "2,000 columns at most"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_manifest_that_cannot_be_read_names_the_cause(tmp_path, clips, text, message):
+    assert message in refusal(write(tmp_path / "m.csv", text))
+
+
+def test_reading_stops_at_the_limits_and_at_a_cut_archive(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 2 << 20)
+    monkeypatch.setattr(lines, "MAX_FILE_BYTES", 4 << 20)
+    path = tmp_path / "m.csv.gz"
+    path.write_bytes(gzip.compress(b"id,x\n" + b"a" * (3 << 20), 1))
+    assert "line 2: a line may be 2 MiB at most" in refusal(path)
+    path.write_bytes(gzip.compress(b"a,1\n" * (2 << 20), 1))
+    assert "a manifest may be" in refusal(path)
+    path.write_bytes(gzip.compress(CLEAN.encode())[:-12])
+    assert "is truncated" in refusal(path)

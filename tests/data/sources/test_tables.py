@@ -1,0 +1,122 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from raytrain.data import recent, row_groups
+from tests.data.corpora import column, contents, lists, opened, refusal, signal, write_audio, write_clips
+
+MATRICES = np.arange(24, dtype=np.float32).reshape(4, 3, 2)
+EXPECTED = {
+    "id": ["1", "2", "3", "4"],
+    "flat": [[0.5], [1, 2], [3, 4, 5], [6]],
+    "nested": [[[1, 2]], [], [[3, 4], [5, 6]], [[7, 8]]],
+    "fixed": MATRICES[:, 0].tolist(),
+    "tensor": MATRICES.tolist(),
+    "varying": [MATRICES[at, : at % 3 + 1].tolist() for at in range(4)],
+    "label": [1, 2, 3, 4],
+    "speaker": ["x", "y", "x", "y"],
+}
+
+
+def every_kind():
+    varying = [{"data": np.ravel(each), "shape": np.shape(each)} for each in EXPECTED["varying"]]
+    table = pa.table(
+        {
+            "Id": [1, 2, 3, 4],
+            "flat": EXPECTED["flat"],
+            "nested": pa.array(EXPECTED["nested"], pa.large_list(pa.list_(pa.int16()))),
+            "fixed": pa.array(EXPECTED["fixed"], pa.list_(pa.float32(), 2)),
+            "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(MATRICES),
+            "varying": varying,
+            "label": pa.array(EXPECTED["label"], pa.uint8()),
+            "speaker": pa.array(EXPECTED["speaker"]).dictionary_encode(),
+        }
+    )
+    return table
+
+
+def save(table, path, rows):
+    if path.suffix == ".parquet":
+        pq.write_table(table, path, row_group_size=rows)
+        return path
+    with (pa.ipc.new_stream if path.suffix == ".arrow" else pa.ipc.new_file)(str(path), table.schema) as writer:
+        writer.write_table(table, rows)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "feather"])
+def test_lists_nested_lists_and_tensors_from_many_files(tmp_path, suffix):
+    save(every_kind()[:3], tmp_path / f"0.{suffix}", 2)
+    save(every_kind()[3:], tmp_path / f"1.{suffix}", 2)
+    (tmp_path / "_SUCCESS").touch()
+    corpus = opened(tmp_path)
+    assert contents(corpus) == EXPECTED
+    assert corpus.locality().tolist() == [0, 0, 1, 2]
+    assert corpus.where(2) == f"{tmp_path}/0.{suffix} row 3 (id '3')"
+    assert [corpus.fields[name].dtype for name in ("flat", "nested", "label")] == [np.float32, np.int64, np.int64]
+    assert column(opened({"path": tmp_path, "ids": "[24]", "fields": "flat"}), "flat") == [[1, 2], [6]]
+
+
+def test_a_table_in_memory_reads_like_its_file():
+    assert contents(opened(pa.concat_tables([every_kind()[:1], every_kind()[1:]]))) == EXPECTED
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+def test_audio_files_inside_a_table(tmp_path, in_file):
+    clips = write_clips(tmp_path, a=30, b=40) | {"c": write_audio(tmp_path / "c.flac", signal(50))}
+    audio = [
+        {"bytes": (tmp_path / "a.wav").read_bytes(), "path": "a.wav"},
+        {"bytes": None, "path": str(tmp_path / "b.wav")},
+        {"bytes": (tmp_path / "c.flac").read_bytes(), "path": "c.flac"},
+    ]
+    table = pa.table({"audio": audio, "file": [f"/where/it/was/{name}.wav" for name in "abc"]})
+    corpus = opened(save(table, tmp_path / "t.parquet", 2) if in_file else table)
+    assert contents(corpus) == {"id": ["a", "b", "c"], "audio": lists(clips), "file": table["file"].to_pylist()}
+    assert corpus.fields["audio"].sample_rate == 8000
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_samples_that_state_their_rate_can_be_resampled(tmp_path, wrapped):
+    rows = [{"array": signal(800), "sampling_rate": 8000}, {"array": signal(800), "sampling_rate": 16000}]
+    path = save(pa.table({"array": rows}) if wrapped else pa.Table.from_pylist(rows), tmp_path / "t.parquet", 2)
+    assert "mixed sample rates" in refusal(path)
+    first, second = column(opened(path, sample_rate=16000), "array")
+    assert (len(first), second) == (1600, signal(800).tolist())
+
+
+def test_a_table_of_paths_is_a_manifest(tmp_path):
+    clips = write_clips(tmp_path, a=30, b=40)
+    corpus = opened(save(pa.table({"speech": ["a.wav", "b.wav"]}), tmp_path / "t.parquet", 1))
+    assert (column(corpus, "speech"), corpus.locality()) == (lists(clips), None)
+
+
+def test_a_row_group_is_decoded_once_and_memory_stays_bounded(tmp_path, monkeypatch):
+    values = np.arange(40 * 25_000, dtype=np.float32).reshape(40, -1)
+    corpus, reads, read = (
+        opened(save(pa.table({"x": list(values)}), tmp_path / "t.parquet", 4)),
+        [],
+        row_groups.read_group,
+    )
+    monkeypatch.setattr(row_groups, "read_group", lambda group, *more: reads.append(group.number) or read(group, *more))
+    monkeypatch.setenv(recent.LIMIT_VARIABLE, "1")
+    for record in range(40):
+        assert corpus.gather("x", [record], [7], [2], 2).tolist() == [values[record, 7:9].tolist()]
+    assert reads == list(range(10))
+    assert recent.groups.bytes <= 1 << 20
+
+
+def test_null_and_ragged_rows_are_bad_records(tmp_path):
+    rows = [[[1, 2]], None, [[3, 4], [5]], [[6, None]], [[7, 8], [9, 10]]]
+    path = save(pa.table({"x": rows}), tmp_path / "t.parquet", 5)
+    assert [f"row {row} " in refusal(path) for row in range(1, 6)] == [False, True, True, True, False]
+    assert column(opened(path, bad_records="skip"), "x") == [rows[0], rows[4]]
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    path = save(every_kind(), tmp_path / "t.parquet", 2)
+    for content in (path.read_bytes()[:-20], b"", json.dumps({}).encode()):
+        path.write_bytes(content)
+        assert f"cannot read {path}" in refusal(path)
