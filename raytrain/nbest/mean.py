@@ -1,9 +1,10 @@
 """The arithmetic of averaging: several means of the same state dicts, in one pass over them."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from raytrain.errors import InputError
@@ -17,7 +18,10 @@ _NAMED = 5
 
 
 def on_heap(mean: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(count, dtype=dtype)
+    if count < SLICE:
+        return torch.empty(count, dtype=dtype)
+    # NumPy asks for huge pages, so that filling a large tensor takes few page faults.
+    return torch.from_numpy(np.empty(count * dtype.itemsize, np.uint8)).view(dtype)
 
 
 def means(
@@ -54,7 +58,8 @@ def means(
             result[key] = tied[views]
         for alike in pending.values():
             inputs = {name: state[key] for name, state in states.items() if any(name in g for g in alike.values())}
-            _average_into([results[index][key] for index in alike], list(alike.values()), inputs)
+            with np.errstate(all="ignore"):  # masks hold infinities
+                _average_into([results[index][key] for index in alike], list(alike.values()), inputs)
     advance(len(keys), len(keys))
     for group, result in zip(groups, results, strict=True):
         if hasattr(states[group[0]], "_metadata"):
@@ -65,24 +70,35 @@ def means(
 def _average_into(outs: list[torch.Tensor], groups: list[Sequence[str]], inputs: dict[str, torch.Tensor]) -> None:
     axes = _axes(outs[0])  # walking in the order of memory, a channels-last weight needs no copy either
     targets = [out.permute(axes).view(-1) for out in outs]
-    sources = [
-        (tensor.detach().permute(axes).reshape(-1), [i for i, group in enumerate(groups) for n in group if n == name])
-        for name, tensor in inputs.items()
-    ]
     size = targets[0].numel()
     scratch = torch.empty(len(groups) + 1, min(size, SLICE), dtype=_double(outs[0]))
+    readers = [_slices(tensor.detach().permute(axes).reshape(-1), scratch[-1]) for tensor in inputs.values()]
+    users = [[index for index, group in enumerate(groups) for member in group if member == name] for name in inputs]
     for start in range(0, size, SLICE):
         count = min(SLICE, size - start)
-        wide, *sums = scratch[:, :count]
+        sums = list(scratch.numpy()[:-1, :count])
         begun = [False] * len(groups)
-        for source, users in sources:
-            wide.copy_(source.narrow(0, start, count))
-            for user in users:
-                (sums[user].add_ if begun[user] else sums[user].copy_)(wide)
-                begun[user] = True
-        for target, total, group in zip(targets, sums, groups, strict=True):
-            (torch.view_as_real(total) if total.is_complex() else total).div_(len(group))
-            target.narrow(0, start, count).copy_(total)
+        for reader, indices in zip(readers, users, strict=True):
+            part = next(reader)
+            for index in indices:
+                if begun[index]:
+                    sums[index] += part
+                else:  # rather than adding to zeros, which would lose the sign of -0.0
+                    sums[index][:], begun[index] = part, True
+        for index, (target, group) in enumerate(zip(targets, groups, strict=True)):
+            numbers = sums[index].view(np.float64)
+            numbers /= len(group)
+            target[start : start + count] = scratch[index, :count]
+
+
+def _slices(flat: torch.Tensor, wide: torch.Tensor) -> Iterator[np.ndarray]:
+    """NumPy widens as it adds, which is faster than torch; but it lacks the small types, or converts them slowly."""
+    starts = range(0, len(flat), SLICE)
+    if flat.element_size() < 4 or flat.dtype == torch.complex32 or flat.is_conj():
+        parts = (flat[start : start + SLICE] for start in starts)
+        return (wide[: len(part)].copy_(part).numpy() for part in parts)
+    array = flat.resolve_neg().numpy()
+    return (array[start : start + SLICE] for start in starts)
 
 
 def _other(key: str, values: list[Any]) -> Any:

@@ -155,7 +155,9 @@ class RunFolder:
     def newest_checkpoint(self, show: Show = show_nothing) -> Checkpoint | None:
         """The newest whole checkpoint; None only if training from the start would overwrite no committed epoch."""
         checkpoint = self.checkpoints.newest(show)
-        if checkpoint is None and names.LATEST in self.root.names():  # which is only ever written after a commit
+        # Before the first commit, a run can only have written the files of one epoch.
+        epochs = [names.epoch_of(name) for name in self.root.names() if names.is_weights_file(name)]
+        if checkpoint is None and (None in epochs or len(set(epochs)) > 1):
             raise InputError(
                 f"{self.root} has trained epochs, but no checkpoint to go on from. Restore {names.CHECKPOINTS}/ from "
                 "a copy, train into another output, or start anew with --overwrite"

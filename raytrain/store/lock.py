@@ -156,7 +156,10 @@ def _beat(mine: Location, done: threading.Event) -> None:
 
 
 def _place(root: Location) -> str:
-    return os.path.realpath(root.path) if root.is_local else root.path
+    if root.is_local:
+        return os.path.realpath(root.path)
+    authority, _, key = root.path.partition("/")
+    return f"{authority.rpartition('@')[2]}/{key}"  # without the keys that a URI may carry
 
 
 def _holder(root: Location) -> bytes:

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -67,13 +66,13 @@ def test_a_run_with_only_damaged_checkpoints_is_refused(tmp_path):
         RunFolder(tmp_path).newest_checkpoint()
 
 
-def test_trained_epochs_without_a_checkpoint_are_not_started_over(tmp_path):
+@pytest.mark.parametrize("proof", ["latest.pth", "valid.loss.ave_1best.pth", "2epoch.pth"])
+def test_trained_epochs_without_a_checkpoint_are_not_started_over(tmp_path, proof):
     folder = RunFolder(tmp_path)
     folder.write_bytes("1epoch.pth", b"")
+    folder.write_bytes("1epoch.ema.pth", b"")
     assert folder.newest_checkpoint() is None  # killed before the first commit
-    commit(tmp_path, 1)
-    folder.link("1epoch.pth", "latest.pth")
-    shutil.rmtree(tmp_path / "checkpoints")
+    folder.write_bytes(proof, b"")
     with pytest.raises(InputError, match="no checkpoint to go on from"):
         folder.newest_checkpoint()
 

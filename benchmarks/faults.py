@@ -1,0 +1,156 @@
+"""A seeded campaign of SIGKILLs. Every run must end with the weights, averages, history and logs of an unbroken one.
+
+By default the runs are `workers: 0`, for volume. With `--ray` they have 3 workers on one local cluster, and workers,
+data tasks and drivers are killed. Exits with status 1 if any run differs, and then keeps the folders.
+"""
+
+import argparse
+import importlib
+import itertools
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks import harness
+from benchmarks.fault_checks import check_whole, differences, outcome
+from benchmarks.fault_run import STEPS, Kill, configure, drive, write_data
+from raytrain import Config
+
+# How often each moment comes, at least, between any step and the end of the run.
+MOMENTS = {"step": 3, "save": 14, "pruning": 8, "validation": 6, "averaging": 12, "read": 150}
+TIMED = "a random time"
+DAMAGED = "newest checkpoint truncated after a kill"
+_PRELOADED = ("raytrain.trainer", "raytrain.hooks.ema", "raytrain.nbest.mean", "pyarrow.compute", "torch._dynamo")
+
+Tally = Counter[tuple[str, str]]
+Start = Callable[[Config, float | None], int]  # runs a driver, kills it after that many seconds, returns its status
+
+
+def draw(rng: random.Random, victim: str, moment: str, workers: int = 1) -> Kill:
+    step = 0 if moment in ("read", "averaging") else rng.randrange(STEPS - MOMENTS["step"])
+    rank = rng.randrange(workers) if moment in ("step", "validation") else 0  # the main worker does the writing
+    return Kill(victim, moment, step, rng.randint(1, MOMENTS[moment]), rank)
+
+
+def forked(config: Config, seconds: float | None) -> int:
+    """A driver forked from this process, which has imported everything and trained nothing."""
+    sys.stdout.flush()
+    if (pid := os.fork()) == 0:
+        try:
+            os.dup2(os.open(Path(config.output).with_name("driver.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+            if seconds:
+                timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL))
+                timer.start()
+            drive(config)
+            os._exit(0)
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def survive(config: Config, start: Start, kills: list[Kill], delays: list[float], rng: random.Random) -> Tally:
+    """Run the same command until it succeeds. Returns the kills that took place."""
+    run, tally = Path(config.output), Tally()
+    run.parent.mkdir()
+    for index, kill in enumerate(kills):
+        kill.arm(run.parent, str(index))
+    deaths, damaged = 0, False
+    while (status := start(config, delays.pop() if delays else None)) != 0:
+        if status != -signal.SIGKILL:
+            raise AssertionError(f"the driver ended with status {status}; see {run.parent / 'driver.log'}")
+        deaths += 1
+        if config.cluster.workers == 0 and not damaged:  # on Ray, the dead driver's workers may still be writing
+            check_whole(run)
+            saved = sorted(run.glob("checkpoints/*/manifest.json"))
+            if damaged := len(saved) > 1 and rng.random() < 0.1:
+                os.truncate(saved[-1].with_name("state.pt"), 100)
+                tally["", DAMAGED] += 1
+    for path in run.parent.glob("*.fired"):
+        kill = Kill(**json.loads(path.read_text()))
+        tally[kill.victim, kill.moment] += 1
+    tally["driver", TIMED] = deaths - sum(count for (victim, _), count in tally.items() if victim == "driver")
+    return +tally
+
+
+def campaign(
+    folder: Path, cluster: dict, start: Start, plans: Iterator[tuple[str, str]], arguments: argparse.Namespace
+) -> bool:
+    rng, workers = random.Random(arguments.seed), cluster["workers"]
+    unbroken = folder / f"unbroken-{workers}"
+    began = time.monotonic()
+    if not (unbroken / "done").exists():
+        shutil.rmtree(unbroken, ignore_errors=True)
+        survive(configure(folder, unbroken, cluster), start, [], [], rng)
+        (unbroken / "done").touch()
+    seconds, expected = time.monotonic() - began, outcome(unbroken / "run")
+    tally, failures, runs = Tally(), 0, 0
+    while (left := arguments.kills - _kills(tally)) > 0 and failures < 5:
+        runs += 1
+        trial = folder / f"seed{arguments.seed}-workers{workers}-run{runs}"
+        shutil.rmtree(trial, ignore_errors=True)
+        plan = list(itertools.islice(plans, min(left, arguments.kills if workers else rng.randint(1, 6))))
+        kills = [draw(rng, victim, moment, max(workers, 1)) for victim, moment in plan if moment != TIMED]
+        delays = [rng.uniform(0.001, seconds / 2) for _, moment in plan if moment == TIMED]
+        try:
+            tally += survive(configure(folder, trial, cluster), start, kills, delays, rng)
+            if different := differences(trial / "run", expected):
+                raise AssertionError(f"differs from the unbroken run in {', '.join(different)}")
+        except Exception as error:
+            failures += 1
+            print(f"FAILED {trial}: {error!r}\n  {kills}", flush=True)
+    print(
+        harness.table(
+            ["killed, during", "times"], [[", ".join(filter(None, key)), tally[key]] for key in sorted(tally)]
+        )
+    )
+    print(f"{_kills(tally)} kills in {runs} runs with workers: {workers}; {runs - failures} ended with the same bits")
+    return failures == 0
+
+
+def _kills(tally: Tally) -> int:
+    return tally.total() - tally["", DAMAGED]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ray", action="store_true", help="3 workers on Ray; each kill costs a restart")
+    parser.add_argument("--kills", type=int, help="default: 200, or 20 with --ray")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--folder", type=Path, help="keep the runs here, and use an unbroken run that it has")
+    arguments = parser.parse_args()
+    arguments.kills = (20 if arguments.ray else 200) if arguments.kills is None else arguments.kills
+    folder = (arguments.folder or Path(tempfile.mkdtemp(prefix="raytrain-faults-"))).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    write_data(folder)
+    torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    if arguments.ray:
+        from benchmarks import fault_cluster
+
+        plans = itertools.islice(itertools.cycle(fault_cluster.PLANS), arguments.seed * arguments.kills, None)
+        with fault_cluster.started() as address:
+            same = campaign(folder, {"workers": 3, "address": address}, fault_cluster.spawned, plans, arguments)
+    else:
+        plans = itertools.cycle(("driver", moment) for moment in (*MOMENTS, TIMED))
+        same = campaign(folder, {"workers": 0}, forked, plans, arguments)
+    if same and not arguments.folder:
+        shutil.rmtree(folder)
+    sys.exit(0 if same else 1)
+
+
+if __name__ == "__main__":
+    main()
