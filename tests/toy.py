@@ -1,12 +1,15 @@
 """A small task and its data, for tests that train."""
 
+import copy
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from torch import nn
 
-from raytrain import Config, Task
+from raytrain import Config, Hook, Task, Trainer
+from raytrain.display import show_nothing
 
 WIDTH = 16
 
@@ -39,6 +42,32 @@ class Toy(Task):
 class NoisyToy(Toy):
     def transform(self, chunk, rng, training):
         return {**chunk, "speech": chunk["speech"] + 0.1 * rng.standard_normal(WIDTH, dtype=np.float32)}
+
+
+class StepWatch(Hook):
+    """`reached` serves as the `interrupted` of `Trainer.train`. With `phase`, `at` counts that phase's steps."""
+
+    def __init__(self, at, phase=None):
+        self.at, self.phase, self.seen = at, phase, False
+
+    def after_train_iter(self, run):
+        self.seen |= self.phase is None and run.step == self.at
+
+    def after_val_iter(self, run):
+        self.seen |= run.cursor.phase == self.phase and run.epoch_step == self.at
+
+    def reached(self):
+        return self.seen
+
+
+class Recorder(Hook):
+    """Keeps this worker's share of each training batch."""
+
+    def __init__(self):
+        self.batches = []
+
+    def before_train_iter(self, run):
+        self.batches.append({name: copy.deepcopy(value) for name, value in run.batch.items()})
 
 
 def toy_table(records, seed):
@@ -79,3 +108,11 @@ def weights(path):
 def same_bits(first, second):
     """Of two state dicts."""
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def fit(config, *hooks, **options):
+    return Trainer(config, hooks, show=options.pop("show", show_nothing), **options).fit()
+
+
+def final_weights(result):
+    return weights(f"{result.output}/latest.pth")

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -60,6 +61,7 @@ class Update:
             self.scheduler, self._interval = build_scheduler(
                 self._schedule, self.optimizer, lambda: length()[1], lambda: length()[0]
             )
+            self._schedule_start = deepcopy(self.scheduler.state_dict())
             if length_key(self._schedule):
                 self.schedule_length = length()[self._interval == "step"]
 
@@ -145,6 +147,7 @@ class Update:
             if self._schedule is None:
                 self.scheduler.load_state_dict(state["scheduler"])
             else:
+                self.scheduler.load_state_dict(deepcopy(self._schedule_start))  # this may be the second restore
                 resume_scheduler(self._schedule, self.scheduler, state["scheduler"])
         if self._strategy.loss_scale is not None and state["loss_scale"] is not None:
             self._strategy.loss_scale.copy_(state["loss_scale"])

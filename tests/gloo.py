@@ -1,0 +1,82 @@
+"""Runs the loop on several real gloo processes, without Ray's start-up time."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from raytrain import Trainer
+from raytrain.cluster.in_process import InProcess
+from raytrain.display import show_nothing
+from raytrain.loop.loop import train
+from raytrain.loop.team import PeerLost, Team
+from tests.toy import StepWatch
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "raytrain.loop.shards", "pytest", "tests.gloo"])
+
+
+def fit_on(workers, config, hooks=(), interrupt_at=None, **options):
+    """`Trainer.fit` on `workers` processes. Returns its result, or None if interrupted, and the tests' hooks by rank.
+
+    `interrupt_at` is a step after which the last worker alone is interrupted.
+    """
+    returned = []
+
+    def train_on_gloo(self, job, interrupted):
+        returned.extend(_run(workers, job, interrupt_at))
+
+    trainer = Trainer(config, hooks, show=show_nothing, **options)
+    with mock.patch.object(InProcess, "train", train_on_gloo):
+        finished = trainer.train()
+    return trainer.finish() if finished else None, returned
+
+
+def _run(workers, job, interrupt_at):
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [_context.Pipe(duplex=False) for _ in range(workers)]
+        processes = [
+            _context.Process(
+                target=_work, args=(rank, workers, folder, pickle.dumps(job), interrupt_at, pipes[rank][1])
+            )
+            for rank in range(workers)
+        ]
+        try:
+            for process, (_, sending) in zip(processes, pipes, strict=True):
+                process.start()
+                sending.close()
+            outcomes = []
+            for receiving, _ in pipes:
+                assert wait([receiving], timeout=120), "a worker hangs"
+                outcomes.append(pickle.loads(receiving.recv_bytes()))
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
+    if errors:
+        raise next((error for error in errors if not isinstance(error, PeerLost)), errors[0])
+    return outcomes
+
+
+def _work(rank, workers, folder, pickled, interrupt_at, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    job = pickle.loads(pickled)
+    watch = StepWatch(interrupt_at if rank == workers - 1 else None)
+    job.hooks.append(watch)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=workers)
+    try:
+        train(job, Team(torch.device("cpu"), distributed=True), job.data.feed, show_nothing, watch.reached)
+        dist.barrier()
+        pipe.send_bytes(pickle.dumps([hook for hook in job.hooks if type(hook).__module__.startswith("tests.")]))
+    except Exception as error:
+        error.add_note(f"on worker {rank}:\n{traceback.format_exc()}")
+        pipe.send_bytes(pickle.dumps(error))
+    os._exit(0)

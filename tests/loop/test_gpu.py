@@ -1,0 +1,69 @@
+"""The GPU paths, without Ray: each needs one CUDA device."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from raytrain import Hook, Trainer
+from raytrain.cluster import in_process
+from raytrain.display import show_nothing
+from raytrain.loop.team import Team
+from tests.toy import StepWatch, final_weights, fit, same_bits, toy_config
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+ON_GPU = {"cluster.device": "gpu", "options": {"batchnorm": True, "dropout": 0.1}}
+
+
+@pytest.fixture
+def one_rank_nccl(tmp_path, monkeypatch):
+    """In-process runs go through a real NCCL group."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torch.cuda.set_device(0)
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    with mock.patch.object(in_process, "Team", lambda device: Team(device, distributed=True)):
+        yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_each_strategy_and_precision_learns_and_resumes_to_the_same_bits(tmp_path, one_rank_nccl, strategy, precision):
+    overrides = ON_GPU | {"train.strategy": strategy, "train.precision": precision, "data.micro_batch_size": 6}
+    unbroken = fit(toy_config(tmp_path / "a", overrides))
+    assert unbroken.history[-1]["valid"]["acc"] > 0.9
+    config, watch = toy_config(tmp_path / "b", overrides), StepWatch(11)
+    assert not Trainer(config, [watch], show=show_nothing).train(watch.reached)
+    resumed = fit(config)
+    assert same_bits(final_weights(resumed), final_weights(unbroken))
+    assert all(tensor.is_cpu for tensor in final_weights(resumed).values())
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"train.exact": True, "data.micro_batch_size": 4}, {"train.compile": True}], ids=str
+)
+def test_the_gpu_gives_the_cpus_result(tmp_path, more):
+    sgd = {"train.optimizer": {"name": "sgd", "lr": 0.1}}
+    on_gpu = fit(toy_config(tmp_path / "a", sgd | more | {"cluster.device": "gpu"}))
+    on_cpu = fit(toy_config(tmp_path / "b", sgd))
+    torch.testing.assert_close(final_weights(on_gpu), final_weights(on_cpu), atol=1e-3, rtol=1e-3)
+
+
+def test_a_step_that_logs_nothing_never_waits_for_the_gpu(tmp_path):
+    class NoSync(Hook):
+        steps = 0
+
+        def before_train_iter(self, run):
+            assert run.batch["speech"].is_cuda
+            torch.cuda.set_sync_debug_mode("error" if run.step else "default")
+
+        def after_train_iter(self, run):
+            torch.cuda.set_sync_debug_mode("default")
+            self.steps += 1
+
+        on_exception = after_train_iter
+
+    hook = NoSync()
+    fit(toy_config(tmp_path, ON_GPU | {"train.precision": "fp16", "train.clip_norm": 1.0, "train.epochs": 1}), hook)
+    assert hook.steps == 8
