@@ -1,0 +1,34 @@
+PYTHON ?= python3
+FSDD ?= examples/digits/recordings
+OUT ?= exp/digits
+BIN := .venv/bin
+export RAY_USAGE_STATS_ENABLED := 0
+
+.PHONY: install demo digits test test-slow lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python examples/quickstart/generate.py
+	$(BIN)/raytrain train examples/quickstart/tones.yaml --overwrite
+
+digits: install
+	$(BIN)/raytrain train examples/digits/digits.yaml -o "output=$(OUT)" \
+		-o "data.train.path=$(FSDD)" -o "data.valid.path=$(FSDD)"
+
+test: install
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
