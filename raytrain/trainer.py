@@ -139,7 +139,10 @@ class Trainer:
             return True
         for name, split in {"train": opened.data.train, "valid": opened.data.valid}.items():
             if split is not None:
-                opened.show(Line(f"{name}: {split.figures().describe()}"))
+                figures = split.figures()
+                opened.show(Line(f"{name}: {figures.describe()}"))
+                for warning in figures.warnings():
+                    opened.show(Line(f"{name}: {warning}", warning=True))
         if opened.checkpoint is not None:
             about = opened.checkpoint.about
             opened.show(Line(f"resuming after step {about['step']} (epoch {about['epoch']})"))

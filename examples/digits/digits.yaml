@@ -10,7 +10,7 @@ data:
   chunk: {length: 5000, shift_ratio: 0.5, short: pad}
   valid_chunk: whole
 train:
-  epochs: 20
+  epochs: 12
   optimizer: {name: adamw, lr: 4e-3, weight_decay: 0.05}
   scheduler: {name: warmuplr, warmup_steps: 60}
 checkpoint:

@@ -14,6 +14,7 @@ _SECTIONS = ("options", "data", "train", "checkpoint", "cluster")
 NATIVE_KEYS = (*_SECTIONS, "task", "output", "seed", "hooks", "sweep", "report")
 _NAMED = ("train.optimizer", "train.scheduler", "sweep.scheduler", "sweep.search", "hooks")
 _TEXT_KEYS = ("task", "output", "data.cache", "output_dir", "Global.model", "Global.output", "Global.dataset_dir")
+_SOURCE_KEYS = ("data.train", "data.valid", "data.train.path", "data.valid.path")  # text, unless written as YAML
 
 
 def merge(base: Mapping[str, Any], values: Mapping[str, Any], within: str = "") -> dict[str, Any]:
@@ -46,7 +47,8 @@ def parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> dict[str, A
         key, equals, text = (part.strip() for part in override.partition("="))
         if not key or not equals:
             raise InputError(f"-o {override}: write key=value, such as train.epochs=5")
-        parsed[key] = text if key in _TEXT_KEYS and text != "null" else parse_yaml(text, f"-o {key}")
+        is_path = key in _SOURCE_KEYS and not text.startswith(("[", "{", "'", '"'))
+        parsed[key] = text if (key in _TEXT_KEYS or is_path) and text != "null" else parse_yaml(text, f"-o {key}")
     return parsed
 
 
