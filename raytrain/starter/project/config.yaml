@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=config.schema.json
-# Paths are relative to this file. Any key can be changed for one run: raytrain train config.yaml -o train.epochs=15
+# Paths are relative to this file. Any key can be changed for one run: raytrain train config.yaml -o train.epochs=20
 task: task.py:Sounds
 options:                      # the task's own settings
   labels: [hum, beeps, siren, chirps]
@@ -9,15 +9,15 @@ output: exp/sounds            # the same command again resumes the run in this f
 data:
   train: data/train.csv       # or Parquet, JSON lines, a Kaldi data directory, a folder of audio
   valid: data/valid.csv
-  batch_size: 32              # chunks per optimizer step, over all workers together
+  batch_size: 16              # chunks per optimizer step, over all workers together
   chunk:
     length: 0.5s              # or samples (4000), a list (3000,4000) or a range (3000-4000)
     shift_ratio: 1.0          # 0.5 makes chunks overlap by half
 
 train:
-  epochs: 10
-  optimizer: {name: adamw, lr: 1e-2}
-  scheduler: {name: warmuplr, warmup_steps: 40}
+  epochs: 15
+  optimizer: {name: adamw, lr: 2e-2}
+  scheduler: {name: warmuplr, warmup_steps: 100}
 
 checkpoint:
   best: [valid.loss:min]      # what ranks the epochs

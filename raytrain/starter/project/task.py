@@ -18,10 +18,10 @@ class Classifier(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(
             nn.Conv2d(1, channels, 5, stride=2),
-            nn.BatchNorm2d(channels),
+            nn.GroupNorm(1, channels),
             nn.ReLU(),
             nn.Conv2d(channels, 2 * channels, 5, stride=2),
-            nn.BatchNorm2d(2 * channels),
+            nn.GroupNorm(1, 2 * channels),
             nn.ReLU(),
         )
         self.head = nn.Linear(2 * channels, classes)
