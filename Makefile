@@ -32,3 +32,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+.peers/installed: benchmarks/install-peers .venv/installed
+	benchmarks/install-peers
+	touch $@
+
+bench: .peers/installed
+	$(if $(wildcard $(FSDD)),FSDD="$(abspath $(FSDD))") $(BIN)/python -m benchmarks $(ONLY)

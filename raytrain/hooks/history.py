@@ -41,6 +41,7 @@ class History(Hook):
             seconds=totals.total("time.step") + valid + saving,
             data_seconds=totals.total("time.data"),
             valid_seconds=valid,
+            valid_data_seconds=totals.total("time.valid_data"),
             save_seconds=saving,
         )
 

@@ -173,8 +173,10 @@ class Loop:
                 cursor.enter(phase)
             owner = self.hooks.variants.get(phase.partition("_")[2])
             with owner.swapped(run) if owner else nullcontext():
+                asked = perf_counter()
                 for batch in self.reader.read(cursor, run.epoch_steps):
                     run.batch = batch.fields
+                    run.meter.add_seconds("time.valid_data", perf_counter() - asked)
                     self.stage("before_val_iter")
                     run.meter.add_scores(phase, self.passes.validate(batch))
                     cursor.position += 1
@@ -183,10 +185,11 @@ class Loop:
                     self.vote()
                     if run.interrupted:
                         raise _Pause
+                    asked = perf_counter()
         run.meter.add_seconds("time.valid", perf_counter() - started)
         run.meter.sync()
         means = run.meter.since("epoch").means()
-        run.metrics |= {name: mean for name, mean in means.items() if name.startswith(("valid", "time.valid"))}
+        run.metrics |= {name: mean for name, mean in means.items() if name.startswith("valid") or name == "time.valid"}
         self.stage("after_val_epoch")
 
     def end_epoch(self) -> None:

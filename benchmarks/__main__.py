@@ -1,0 +1,15 @@
+"""Runs the benchmarks one after another, each in a process of its own: `python -m benchmarks [NAME...]`."""
+
+import subprocess
+import sys
+
+from benchmarks.harness import ROOT
+
+NAMES = ("planning", "chunks", "streaming", "step", "workers", "averaging", "resume", "launch", "memory", "gpu")
+
+failed = []
+for name in sys.argv[1:] or NAMES:
+    print(f"\n== {name}", flush=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], cwd=ROOT).returncode:
+        failed.append(name)
+sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
