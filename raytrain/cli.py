@@ -30,6 +30,8 @@ Overrides = Annotated[
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Weights = Annotated[str | None, typer.Option(metavar="FILE", help="Default: the first criterion's average.")]
 
+TaskClass = Annotated[str | None, typer.Option(metavar="FILE:CLASS", help="The task, if its file has moved.")]
+
 
 def _print_version(asked: bool) -> None:
     if asked:
@@ -106,12 +108,13 @@ def evaluate(
     run: RunPath,
     weights: Weights = None,
     data: Annotated[str | None, typer.Option(metavar="PATH", help="Default: the run's validation set.")] = None,
+    task: TaskClass = None,
 ) -> None:
     """Print a model's scores as one JSON object."""
     from raytrain import evaluation
 
     with Display() as show:
-        scores = evaluation.evaluate(run, weights, data, show=show)
+        scores = evaluation.evaluate(run, weights, data, task=task, show=show)
     print(json.dumps({name: score if math.isfinite(score) else None for name, score in scores.items()}))
 
 
@@ -132,18 +135,49 @@ def _check(config: Any) -> None:
 
 
 @app.command()
+def pack(
+    source: Annotated[list[str], typer.Argument(metavar="SOURCE", help="Anything that data.train takes.")],
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="A new folder, or one that was packed before.")],
+    ids: Annotated[str | None, typer.Option(metavar="REGEX", help="Only records whose id matches.")] = None,
+    field: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these fields.")] = None,
+    sample_rate: Annotated[int | None, typer.Option(metavar="HZ", help="Resample audio.")] = None,
+    mono: Annotated[bool, typer.Option("--mono", help="Average the channels of audio.")] = False,
+    allow_commands: Annotated[bool, typer.Option("--allow-commands", help="Run the commands in a wav.scp.")] = False,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out bad records, and count them.")] = False,
+) -> None:
+    """Write any source as Arrow shards with an index."""
+    from raytrain.cluster.lone_map import lone_map
+    from raytrain.data import packing
+    from raytrain.files import Location
+
+    entry = {"path": source[0] if len(source) == 1 else source, "ids": ids, "fields": field, "mono": mono}
+    with Display() as show, lone_map(Location.of(out) / f"{packing.SCRATCH}ray", show) as parallel_map:
+        packed = packing.pack(
+            entry,
+            out,
+            parallel_map=parallel_map,
+            show=show,
+            sample_rate=sample_rate,
+            allow_commands=allow_commands,
+            bad_records="skip" if skip_bad else "error",
+        )
+    print(printable(packed.name))
+
+
+@app.command()
 def export(
     run: RunPath,
     format: Annotated[str, typer.Option(metavar="safetensors|pt2|onnx", help="The file's format.")] = "safetensors",
     weights: Weights = None,
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Default: in the run folder.")] = None,
     data: Annotated[str | None, typer.Option(metavar="PATH", help="Data for the check. Default: the run's.")] = None,
+    task: TaskClass = None,
 ) -> None:
     """Write a model for inference, and check its outputs against the original's."""
     from raytrain import exporting
 
     with Display() as show:
-        path = exporting.export(run, format, weights, out, data=data, show=show)
+        path = exporting.export(run, format, weights, out, data=data, task=task, show=show)
     print(printable(path))
 
 
@@ -195,6 +229,12 @@ def _run(arguments: Sequence[str] | None) -> NoReturn:
             _fail(str(interruption), 128 + interruption.signum)
         except (InputError, RunError) as error:
             _fail("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), 2 - isinstance(error, RunError))
+        except Exception as error:
+            if type(error).__module__.partition(".")[0] in ("click", "typer"):
+                raise
+            from raytrain.cluster.failures import users_traceback
+
+            _fail(users_traceback(error), 1)
 
     command.invoke = invoke_and_report  # type: ignore[method-assign, assignment]
     command.main(arguments, prog_name="raytrain")

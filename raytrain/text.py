@@ -23,6 +23,14 @@ def decode_text(raw: bytes | bytearray, where: str) -> str:
             continue
         if "\0" not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n")
+        if (
+            text[: text.index("\0")].replace("\t", " ").replace("\r", "").replace("\n", "").isprintable()
+            and text[0] != "\0"
+        ):
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise InputError(
+                f"{where} line {line}: holds a NUL character, so it is damaged or not a text file; remove it"
+            )
     raise InputError(f"{where}: not a text file in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
 
 

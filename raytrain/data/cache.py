@@ -4,9 +4,9 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -17,7 +17,7 @@ from raytrain.errors import InputError
 from raytrain.files import Location, is_uri
 from raytrain.store.atomic import remove_litter, write_atomic
 
-VERSION = 1  # of what an entry holds; raise it when a source would list the same files differently
+VERSION = 2  # of what an entry holds; raise it when a source would list the same files differently
 LIST_FROM = 16  # files in one remote folder, from which listing it is quicker than asking for each
 _ENTRY = "entry.json"
 
@@ -32,10 +32,10 @@ def stamps(paths: Sequence[str]) -> list[str]:
     remote = {path: Location.of(path) for path in paths if not path.startswith("/") and is_uri(path)}
     for location in remote.values():
         folders.setdefault(location.parent, []).append(location)
-    infos: dict[Location, Any] = {}
-    for found in overlapped(lambda item: _remote_infos(*item), list(folders.items()), remote=True):
-        infos |= found
-    return [_remote_stamp(infos.get(remote[path])) if path in remote else _local_stamp(path) for path in paths]
+    found: dict[Location, str] = {}
+    for some in overlapped(lambda item: _remote_stamps(*item), list(folders.items()), remote=True):
+        found |= some
+    return [found.get(remote[path], "") if path in remote else _local_stamp(path) for path in paths]
 
 
 def stamp_all(paths: pa.Array) -> str:
@@ -45,16 +45,24 @@ def stamp_all(paths: pa.Array) -> str:
     return digest.hexdigest()
 
 
-def cached(folder: Location, build: Callable[[], tuple[Location, Location | None]], show: Show) -> Location:
-    """The entry's index. `build` returns an index, and perhaps a table of the paths whose stamp it holds."""
-    if index := _valid(folder, show):
+class Built(NamedTuple):
+    index: Location
+    watched: Location | None = None  # a table of the paths whose stamp the index holds
+    inputs: Mapping[str, str] = {}  # digests that must be the same for the entry to hold
+
+
+def cached(
+    folder: Location, build: Callable[[], Built], show: Show, inputs: Mapping[str, str] | None = None
+) -> Location:
+    """The entry's index, built now if it is absent, damaged or out of date."""
+    if index := _valid(folder, inputs or {}, show):
         return index
     with writing(folder, show) as waited:
-        if waited and (index := _valid(folder, show)):
+        if waited and (index := _valid(folder, inputs or {}, show)):
             return index
-        index, watched = build()
-        entry = json.dumps({"index": index.name, "watched": watched and watched.name}).encode()
-        write_atomic(folder / _ENTRY, lambda file: file.write(entry))
+        index, watched, used = build()
+        entry = {"index": index.name, "bytes": index.info().size, "watched": watched and watched.name, "inputs": used}
+        write_atomic(folder / _ENTRY, lambda file: file.write(json.dumps(entry).encode()))
         return index
 
 
@@ -99,12 +107,14 @@ def missing_shards(index_file: Location) -> list[Location]:
     ]
 
 
-def _valid(folder: Location, show: Show) -> Location | None:
+def _valid(folder: Location, inputs: Mapping[str, str], show: Show) -> Location | None:
     try:
         entry = json.loads((folder / _ENTRY).read_bytes())
         index_file = folder / entry["index"]
+        if index_file.info().size != entry["bytes"] or not entry["inputs"].items() <= inputs.items():
+            return None
         about = load_index(index_file).about
-        if not index_file.exists() or missing_shards(index_file):
+        if missing_shards(index_file):
             return None
         if entry["watched"]:
             paths = pa.ipc.open_file(pa.py_buffer((folder / entry["watched"]).read_bytes())).read_all()["path"]
@@ -125,16 +135,20 @@ def _local_stamp(path: str) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"  # cp -p and rsync keep the first time
 
 
-def _remote_stamp(info: Any) -> str:
-    return f"{info.size}-{info.mtime_ns}" if info is not None and info.is_file else ""
-
-
-def _remote_infos(folder: Location, files: list[Location]) -> dict[Location, Any]:
+def _remote_stamps(folder: Location, files: list[Location]) -> dict[Location, str]:
     from pyarrow.fs import FileSelector
 
     if len(files) < LIST_FROM:
-        return {file: file.info() for file in files}
+        return {file: _tagged_stamp(file) for file in files}
     filesystem, path = folder.arrow()
-    return {
-        folder / info.base_name: info for info in filesystem.get_file_info(FileSelector(path, allow_not_found=True))
-    }
+    infos = filesystem.get_file_info(FileSelector(path, allow_not_found=True))
+    return {folder / f"./{info.base_name}": f"{info.size}-{info.mtime_ns}" for info in infos if info.is_file}
+
+
+def _tagged_stamp(location: Location) -> str:
+    """S3 tells the time only to the second, so its tag of the content is better where it is worth a request."""
+    try:
+        with location.open() as file:
+            return f"{file.size()}-{file.metadata().get('ETag') or location.info().mtime_ns!r}"
+    except FileNotFoundError:
+        return ""

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raytrain.config.source import Source
 from raytrain.data import measuring
-from raytrain.data.cache import cached, key_of, stamp_all, writing
+from raytrain.data.cache import Built, cached, key_of, stamp_all, writing
 from raytrain.data.corpus import Corpus, ParallelMap, serial_map
 from raytrain.data.headers import split_offset
 from raytrain.data.index_file import serialise, write_named_by_content
@@ -37,23 +37,20 @@ def open_corpus(
     parallel_map: ParallelMap = serial_map,
     show: Show = show_nothing,
 ) -> Corpus:
-    try:
-        origin = find_origin(source)
-    except OSError as error:
-        raise InputError(f"cannot read {source.path}: {error}") from None
+    origin = find_origin(source)
     settings = data.sample_rate, data.allow_commands, data.bad_records == "skip"
     options = source.model_dump(exclude={"path", "weight"})
     work = Work(source, cache / f"index-{key_of(origin.key, options, settings)}", parallel_map, show, *settings)
     if origin.key is None:
         with writing(work.folder, show):
-            index_file, _ = _build(origin, work)
+            index_file = _build(origin, work).index
     else:
         index_file = cached(work.folder, lambda: _build(origin, work), show)
     corpus = Corpus.load(origin.name, index_file)
     return prepare_corpus(corpus, task, work) if task is not None and overrides(task, "prepare") else corpus
 
 
-def _build(origin: Origin, work: Work) -> tuple[Location, Location | None]:
+def _build(origin: Origin, work: Work) -> Built:
     try:
         listing = origin.read(work)
     except OSError as error:
@@ -76,7 +73,7 @@ def _build(origin: Origin, work: Work) -> tuple[Location, Location | None]:
     measuring.cut_clips(listing, work)
     index_file = finish(origin.name, listing, work, stamp)
     watched = write_named_by_content(work.folder, "files", serialise(pa.table({"path": paths}))) if len(paths) else None
-    return index_file, watched
+    return Built(index_file, watched)
 
 
 def _choose_fields(name: str, listing: Listing, source: Source) -> None:

@@ -18,11 +18,14 @@ from raytrain.data.corpus import Corpus, ParallelMap, serial_map
 from raytrain.data.index import open_corpus
 from raytrain.data.listing import Work
 from raytrain.data.preparing import rewrite
+from raytrain.data.sources import find_origin
 from raytrain.data.sources.packed import FORMAT, MARKER, VERSION, is_part, read_marker
 from raytrain.display import Line, Show, show_nothing
 from raytrain.errors import InputError
 from raytrain.files import Location
 from raytrain.store.atomic import is_temporary, remove, write_atomic
+
+SCRATCH = ".packing-"  # begins the names of what is there only while packing
 
 
 def pack(
@@ -43,9 +46,10 @@ def pack(
     settings = {"sample_rate": sample_rate, "allow_commands": allow_commands, "bad_records": bad_records}
     data = _as_data(source, settings)
     _check_is_ours(folder)
+    find_origin(data.train[0])  # a misspelt source leaves no folder behind
     # The cache lies beside the result, where the disk has room and a cluster's other machines can reach it.
     with writing(folder, show):
-        scratch = folder / f".packing-{secrets.token_hex(4)}"
+        scratch = folder / f"{SCRATCH}{secrets.token_hex(4)}"
         try:
             corpus = open_corpus(data.train[0], data, None, cache=scratch, parallel_map=parallel_map, show=show)
             work = Work(data.train[0], folder, parallel_map, show, skip=bad_records == "skip")
@@ -75,7 +79,7 @@ def _as_data(source: Any, settings: Mapping[str, Any]) -> DataConfig:
 
 
 def _is_ours(name: str) -> bool:
-    return is_part(name) or name.startswith(".packing-") or is_temporary(name)
+    return is_part(name) or name.startswith(SCRATCH) or is_temporary(name)
 
 
 def _check_is_ours(folder: Location) -> None:

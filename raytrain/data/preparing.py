@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -11,13 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data.cache import cached, key_of
+from raytrain.data.cache import Built, cached, key_of
 from raytrain.data.corpus import Corpus
 from raytrain.data.listing import ID_NAMES, TEXT, Listing, Part, Work, join, stored
 from raytrain.data.ragged import from_arrays
 from raytrain.data.records import to_columns
 from raytrain.data.screening import finish
-from raytrain.data.task_key import task_key
+from raytrain.data.task_key import task_inputs
 from raytrain.errors import InputError, RunError
 from raytrain.files import Location
 from raytrain.task import Task
@@ -25,11 +26,25 @@ from raytrain.task import Task
 SHARD_BYTES = 128 << 20  # as decoded
 PREPARE_RECORDS = 256  # in a job at least, since the time that `prepare` takes is unknown
 
+_changed: dict[int, set[str]] = {}  # by each live task's prepare, also for the sources before this one
+
 
 def prepare_corpus(corpus: Corpus, task: Task, work: Work) -> Corpus:
-    key = key_of(corpus.index_file.name, task_key(task), work.skip)
+    before = task_inputs(task)
+    methods = {label: digest for label, digest in before.items() if label.endswith(".prepare")}
+    key = key_of(corpus.index_file.name, work.skip, type(task).__qualname__, before.get("self.options"), methods)
     work = dataclasses.replace(work, folder=work.folder.parent / f"prepared-{key}")
-    return Corpus.load(corpus.name, cached(work.folder, lambda: (rewrite(corpus, task, work), None), work.show))
+
+    def build() -> Built:
+        index_file = rewrite(corpus, task, work)
+        # What prepare itself changes, such as a log, a counter or a tokeniser loaded on first use, is no input.
+        if id(task) not in _changed:
+            weakref.finalize(task, _changed.pop, id(task))
+        changed = _changed.setdefault(id(task), set())
+        changed |= {label for label, _ in before.items() ^ task_inputs(task).items()}
+        return Built(index_file, inputs={label: digest for label, digest in before.items() if label not in changed})
+
+    return Corpus.load(corpus.name, cached(work.folder, build, work.show, before))
 
 
 def rewrite(corpus: Corpus, task: Task | None, work: Work) -> Location:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from hashlib import sha256
 from typing import Any
 
@@ -41,7 +42,7 @@ def finish(name: str, listing: Listing, work: Work, stamp: str = "") -> Location
         "fields": [field.to_json() for field in fields],
         "storage": storage,
         "columns": {field: listing.stored_as.get(field, field) for field in storage},
-        "files": listing.files,
+        "files": [re.sub(r"://[^/]*@", "://", file) for file in listing.files],  # for messages, so without any keys
         "unit": listing.unit,
         "shards": listing.shards,
         "groups": listing.groups,

@@ -1,134 +1,144 @@
 """Everything that the output of `Task.prepare` may depend on, besides the record."""
 
-import inspect
+import contextlib
+import dis
+import importlib.util
 import os
 import pickle
 import sys
 import sysconfig
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from raytrain.data.cache import stamps
 from raytrain.task import Task
 
-_INSTALLED = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
-_PLAIN = (str, bytes, int, float, complex, bool, type(None))
+_INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), f"{Path(__file__).parents[1]}/")
+_PLAIN = (str, bytes, int, float, complex, bool, range, type(None), os.PathLike)
 
 
-def task_key(task: Task) -> str:
-    """Follows the options and the files that they name, and the code that `prepare` and `__init__` can reach.
-
-    A change to the model alone keeps the cache, and so does a comment.
+def task_inputs(task: Task) -> dict[str, str]:
+    """A digest of each option, attribute, function and constant that `prepare` and `__init__` can reach, and of
+    each file that one of them names. A change to the model alone, or to a comment, changes none of them.
     """
-    digest = sha256()
-    for piece in _Walk(type(task)).task(task):
-        digest.update(piece if isinstance(piece, bytes) else repr(piece).encode())
-    return digest.hexdigest()
+    walk = _Walk(task)
+    for name, value in vars(task).items():
+        walk.visit(f"self.{name}", value)
+    walk.member("prepare")
+    walk.member("__init__")
+    return {label: digest.hexdigest()[:24] for label, digest in walk.digests.items()}
 
 
 class _Walk:
     """Goes through values and the user's own code. What is installed counts by its name and version."""
 
-    def __init__(self, cls: type) -> None:
-        self.cls = cls
-        self.seen: dict[int, Any] = {}  # holds each value, so that its id is not used again
-        self.own = {base.__module__ for base in cls.__mro__ if base not in (Task, object)}
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.bases = [base for base in type(task).__mro__ if base not in (Task, object)]
+        self.digests: defaultdict[str, Any] = defaultdict(sha256)
+        self.seen: dict[tuple[str, int], Any] = {}  # holds each value, so that its id is not used again
 
-    def task(self, task: Task) -> Iterator[Any]:
-        self.seen[id(task)] = task
-        yield from self.value(vars(task))
-        for name in ("prepare", "__init__"):
-            yield from self.member(name)
+    def is_new(self, label: str, value: Any) -> bool:
+        new = (label, id(value)) not in self.seen
+        self.seen[label, id(value)] = value
+        return new
 
-    def member(self, name: str) -> Iterator[Any]:
-        for base in self.cls.__mro__:
-            if base not in (Task, object) and name in vars(base):
-                yield from self.value(vars(base)[name])
+    def add(self, label: str, *pieces: Any) -> None:
+        self.digests[label].update(repr(pieces).encode())
 
-    def value(self, value: Any) -> Iterator[Any]:
-        if isinstance(value, (*_PLAIN, os.PathLike)):
-            yield repr(value)
+    def member(self, name: str) -> None:
+        for base in self.bases:
+            if name in vars(base) and self.is_new(name, base):
+                self.visit(f"{base.__qualname__}.{name}", vars(base)[name])
+
+    def visit(self, label: str, value: Any) -> None:
+        if isinstance(value, _PLAIN):
+            self.add(label, value)
             if isinstance(value, str | os.PathLike) and os.path.isfile(value):  # a vocabulary, a tokeniser's model
-                yield stamps([os.path.abspath(value)])
-        elif id(value) not in self.seen:
-            self.seen[id(value)] = value
-            yield from self.compound(value)
+                self.digests[f"file {value}"] = sha256(stamps([os.path.abspath(value)])[0].encode())
+        elif isinstance(value, ModuleType | type | FunctionType):
+            self.code(label, value)
+        elif value is not self.task and self.is_new(label, value):
+            for each in self.inside(label, value):
+                self.visit(label, each)
 
-    def compound(self, value: Any) -> Iterator[Any]:
+    def inside(self, label: str, value: Any) -> Iterator[Any]:
+        yield type(value)
         if isinstance(value, Mapping):
-            for key in sorted(value, key=repr):
-                yield from self.value(key)
-                yield from self.value(value[key])
+            yield from (each for key in sorted(value, key=repr) for each in (key, value[key]))
         elif isinstance(value, list | tuple | set | frozenset):
             yield len(value)
-            for each in value if isinstance(value, list | tuple) else sorted(value, key=repr):
-                yield from self.value(each)
+            yield from value if isinstance(value, list | tuple) else sorted(value, key=repr)
         elif isinstance(value, CodeType):
-            yield value.co_code, value.co_names
-            yield from self.value(value.co_consts)
-        elif isinstance(value, ModuleType | type | FunctionType):
-            yield from self.code(value)
-        elif inner := [
-            getattr(value, name) for name in ("__func__", "fget", "func", "__wrapped__") if hasattr(value, name)
-        ]:
-            yield from self.value([inner, getattr(value, "args", None), getattr(value, "keywords", None)])
-        else:
-            yield from self.value(type(value))
-            if hasattr(value, "__array__"):
-                yield _pickled(value.tolist() if hasattr(value, "detach") else value)
-            elif self.is_own(sys.modules.get(type(value).__module__)):
-                yield from self.value(getattr(value, "__dict__", None))
-            elif type(value).__module__ in ("re", "decimal", "fractions", "datetime") or isinstance(value, range):
-                yield repr(value)
+            yield from (value.co_code, value.co_names, value.co_consts)
+        elif hasattr(type(value), "__array__"):
+            with contextlib.suppress(Exception):
+                self.digests[label].update(pickle.dumps(value.tolist() if hasattr(value, "detach") else value))
+        elif type(value).__module__ in ("re", "decimal", "fractions", "datetime"):
+            yield repr(value)
+        elif self.is_own(sys.modules.get(type(value).__module__)):
+            yield getattr(value, "__dict__", None)
+        else:  # methods, properties, partials and cached functions
+            yield from (getattr(value, name, None) for name in ("__func__", "fget", "__wrapped__", "func", "args"))
+            yield getattr(value, "keywords", None)
 
-    def code(self, value: Any) -> Iterator[Any]:
+    def code(self, label: str, value: Any) -> None:
+        name = getattr(value, "__qualname__", value.__name__)
         module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
-        if not self.is_own(module):
-            package = sys.modules.get(getattr(module, "__name__", "").partition(".")[0])
-            yield value.__name__, str(getattr(package, "__dict__", {}).get("__version__"))
-            yield from self.value(getattr(value, "__dict__", {}).get("__wrapped__"))
-        elif isinstance(value, type):
-            yield from self.value(
-                [value.__bases__, {k: v for k, v in vars(value).items() if k not in ("__module__", "__firstlineno__")}]
-            )
-        elif isinstance(value, FunctionType):
-            names = sorted(_names(value.__code__))
-            yield from self.value([value.__code__, value.__defaults__, value.__kwdefaults__])
-            cells = inspect.getclosurevars(value).nonlocals if value.__closure__ else {}
-            reached = [cell for name, cell in cells.items() if name != "__class__"]
-            reached += [value.__globals__[name] for name in names if name in value.__globals__]
-            reached += [sys.modules[name] for name in names if self.is_own(sys.modules.get(name), default=False)]
-            while reached:
-                each = reached.pop()
-                if isinstance(each, ModuleType) and self.is_own(each) and (id(each), id(value)) not in self.seen:
-                    self.seen[id(each), id(value)] = each  # type: ignore[index]
-                    reached += [vars(each)[name] for name in names if name in vars(each)]
-                yield from self.value(each)
-            for name in names:
-                yield from self.member(name)
+        self.add(label, name)
+        if module is not None and not self.is_own(module):
+            package = sys.modules.get(module.__name__.partition(".")[0], module)
+            self.add(label, str(vars(package).get("__version__")))
+            self.visit(label, vars(value).get("__wrapped__"))
+        elif isinstance(value, FunctionType) and self.is_new("", value):
+            self.function(value)
+        elif isinstance(value, type) and value not in self.bases and self.is_new("", value):
+            self.visit(f"class {name}", value.__bases__)
+            for key, member in vars(value).items():
+                if key not in ("__module__", "__firstlineno__", "__slotnames__"):
+                    self.visit(f"{name}.{key}", member)
 
-    def is_own(self, module: ModuleType | None, default: bool = True) -> bool:
-        if module is None:
-            return default
-        file = getattr(module, "__file__", None)
-        return (
-            module.__name__ in self.own
-            or module.__name__ == "__main__"
-            or bool(file and not file.startswith(_INSTALLED))
+    def function(self, function: FunctionType) -> None:
+        label, code = f"def {function.__qualname__}", function.__code__
+        self.visit(label, (code, function.__defaults__, function.__kwdefaults__))
+        names = sorted(
+            {name for each in _nested(code) for name in (*each.co_names, *each.co_consts) if type(name) is str}
         )
+        reached = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not yet assigned
+                reached.append((name, cell.cell_contents))
+        while reached:
+            name, value = reached.pop()
+            self.visit(f"{label}: {name}", value)
+            if isinstance(value, ModuleType) and self.is_own(value) and self.is_new(label, value):
+                reached += [(f"{name}.{each}", vars(value)[each]) for each in names if each in vars(value)]
+        for name in names:
+            self.member(name)
+        for step in (step for each in _nested(code) for step in dis.get_instructions(each)):
+            if step.opname == "IMPORT_NAME":  # it may not have run yet, so the module counts by its text
+                self.add(label, _text_of(step.argval.partition(".")[0] or function.__module__.partition(".")[0]))
+
+    def is_own(self, module: ModuleType | None) -> bool:
+        if module is None or module.__name__ in ("__main__", *(base.__module__ for base in self.bases)):
+            return True
+        return not (getattr(module, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED)
 
 
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
+def _nested(code: CodeType) -> list[CodeType]:
+    return [code, *(each for inner in code.co_consts if isinstance(inner, CodeType) for each in _nested(inner))]
 
 
-def _pickled(value: Any) -> bytes:
+def _text_of(module: str) -> list[bytes]:
     try:
-        return pickle.dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return b""
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return []
+    if spec is None or not spec.has_location or not spec.origin or spec.origin.startswith(_INSTALLED):
+        return []
+    file = Path(spec.origin)
+    return [path.read_bytes() for path in (sorted(file.parent.rglob("*.py")) if file.stem == "__init__" else [file])]

@@ -1,7 +1,9 @@
 """Which kind of source a path or an object is."""
 
+import os
 import re
 from collections.abc import Callable
+from typing import Any
 
 from raytrain.config.source import Source, split_triple
 from raytrain.data.listing import Origin
@@ -27,9 +29,15 @@ _ABOUT = re.compile(r"(?i)/(readme|licen[sc]e)\.\w+(\?.*)?$")
 
 
 def find_origin(source: Source) -> Origin:
-    path = source.path
+    try:
+        return _find(source.path)
+    except OSError as error:
+        raise InputError(f"cannot read {source.path}: {error}") from None
+
+
+def _find(path: Any) -> Origin:
     entries = path if isinstance(path, list | tuple) else [path]
-    if entries and split_triple(entries[0]) and (len(entries) > 1 or not Location.of(str(entries[0])).exists()):
+    if entries and split_triple(entries[0]) and not os.path.exists(str(entries[0])):
         if others := [entry for entry in entries if not split_triple(entry)]:
             raise InputError(f"'{others[0]}' is listed among triples, and is not path,name,type")
         return triples.origin([triple for entry in entries if (triple := split_triple(entry))])
@@ -50,16 +58,17 @@ def find_origin(source: Source) -> Origin:
 
 
 def _by_suffix(name: str, files: list[str]) -> Origin:
+    ours = [file for file in files if ".arrow" in file and packed.is_part(file)]  # a cache or a packed copy inside
+    if ours:
+        files = [file for file in files if not packed.is_part(file) and suffix_of(file) != "json"]
+    if not files:
+        raise InputError(
+            f"{Location.of(ours[0]).parent} holds packed data; name that folder itself, or if it has no "
+            f"{packed.MARKER}, pack it again"
+        )
     suffixes = [suffix_of(file) for file in files]
     if files == [name] and suffixes == ["txt"] and delimited.looks_like_one(name):
         return delimited.origin(name, files)
-    if shards := [
-        file for file, suffix in zip(files, suffixes, strict=True) if suffix == "arrow" and packed.is_part(file)
-    ]:
-        raise InputError(
-            f"{Location.of(shards[0]).parent} holds packed data; name that folder itself, or if it has no "
-            f"{packed.MARKER}, pack it again"
-        )
     for tier in _TIERS:
         found = [
             ([f for f, suffix in zip(files, suffixes, strict=True) if suffix in kind[0]], kind[1]) for kind in tier

@@ -36,7 +36,7 @@ def _list(files: list[str], work: Work) -> Listing:
 
 def _lines(text: str) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines_of(text), 1):
-        if line := line.strip().removesuffix(","):
+        if (line := line.strip().removesuffix(",")) and not line.startswith(("#", "//")):
             try:
                 yield number, json.loads(line)
             except json.JSONDecodeError as error:

@@ -36,7 +36,7 @@ def read_marker(folder: Location) -> dict[str, Any]:
 
 
 def is_part(name: str) -> bool:
-    return re.search(r"(^|/)(shard|index)-[0-9a-f]{24}\.arrow($|\?)", name) is not None
+    return re.search(r"(^|/)(shard|index|files|table)-[0-9a-f]{24}\.arrow($|\?)", name) is not None
 
 
 def origin(folder: Location) -> Origin:

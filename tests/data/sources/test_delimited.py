@@ -124,6 +124,7 @@ def test_quotation_marks_in_a_tsv_are_text_and_a_quoted_cell_may_span_lines(tmp_
         ('id,text\na,"open\nb,next\n', 'line 2: a quote (") is not closed'),
         ("id,speech\n,wav/a.wav\nb,wav/b.wav\n", "line 2: the id is blank"),
         ("id,speech\na,\nb,wav/b.wav\n", "line 2 (id 'a'): 'speech' is blank"),
+        ("id,text\na,one\0\n", "line 2: holds a NUL character"),
         ("PK\x03\x04", "save it as CSV"),
         ("id," + ",".join(f"c{at}" for at in range(3000)), "2,000 columns at most"),
     ],

@@ -60,7 +60,10 @@ def test_one_document_of_records_reads_like_lines(tmp_path):
 
 
 def test_bad_lines_are_listed_together_or_skipped(tmp_path):
-    text = '{"id": "a", "x": [1]}\n\n{"id": "b", "x": [1\n[1]\n{"id": "d"}\n{"id": "e", "x": [[1], 2]}\n' + "[" * 9999
+    text = (
+        '{"id": "a", "x": [1]}\n# a comment\n{"id": "b", "x": [1\n[1]\n{"id": "d"}\n{"id": "e", "x": [[1], 2]}\n'
+        + "[" * 9999
+    )
     path = write(tmp_path / "m.jsonl", text)
     message = refusal(path)
     for part in ("line 3: not valid JSON", "line 4: not a JSON object", "line 5 (id 'd'): 'x' is", "line 6", "line 7"):

@@ -1,0 +1,163 @@
+import importlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from raytrain.data import preparing
+from raytrain.task import Task, find_task
+from tests.data.corpora import column, contents, opened, refusal, write, write_clips
+
+TASK = """
+from raytrain.task import Task
+import words_of_{name} as words
+
+SHIFT = 0
+
+def encode(text):
+    return [ord(letter) + SHIFT for letter in words.clean(text)]
+
+class Letters(Task):
+    def build_model(self):
+        return "small"
+
+    def extra(self):
+        return 1
+
+    def prepare(self, record):
+        print(record["id"])
+        return dict(tokens=encode(record["text"]) * self.options.get("times", 1), extra=self.extra())
+"""
+
+
+def test_prepare_may_change_lengths_add_and_remove_fields_and_drop_records(tmp_path, monkeypatch):
+    clips = write_clips(tmp_path, a=6, b=8, c=4)
+    monkeypatch.setattr(preparing, "PREPARE_RECORDS", 1)
+
+    class Features(Task):
+        def prepare(self, record):
+            if record["id"] == "c":
+                return None
+            record["speech"] *= 2
+            pairs = record["speech"].reshape(-1, 2)
+            return {**record, "speech": record["speech"][1:], "pairs": pairs, "z": pairs[:, 0] * 1j, "n": np.int8(3)}
+
+    corpus = opened(tmp_path, Features())
+    kept = [clips["a"] * 2, clips["b"] * 2]
+    assert contents(corpus) == {
+        "id": ["a", "b"],
+        "speech": [each[1:].tolist() for each in kept],
+        "pairs": [each.reshape(-1, 2).tolist() for each in kept],
+        "z": [(each[::2] * 1j).tolist() for each in kept],
+        "n": [3, 3],
+    }
+    assert (corpus.fields["speech"].sample_rate, corpus.fields["pairs"].sample_rate) == (8000, None)
+    assert corpus.where(1) == f"{tmp_path} (id 'b')"
+
+
+def test_the_cache_follows_code_options_and_data_but_not_the_model(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    data, vocabulary = write(tmp_path / "m.csv", "id,text\na,Ab\n"), write(tmp_path / "vocabulary", "x")
+    module = write(tmp_path / "words_of_cache.py", "def clean(text):\n    return text\n")
+    code = TASK.format(name="cache")
+
+    def prepared(**options):
+        """The tokens, and whether prepare ran."""
+        task = find_task(f"{write(tmp_path / 'letters.py', code)}:Letters")({"file": str(vocabulary), **options})
+        return column(opened(data, task), "tokens")[0], capsys.readouterr().out == "a\n"
+
+    assert prepared() == ([65, 98], True)
+    assert prepared() == ([65, 98], False)
+    code = "# A comment.\n" + code.replace("small", "large")
+    assert prepared() == ([65, 98], False)
+    assert prepared(times=2) == ([65, 98] * 2, True)
+    for old, new in (("SHIFT = 0", "SHIFT = 1"), ("+ SHIFT", "- SHIFT"), ("return 1", "return 2")):
+        code = code.replace(old, new)
+        assert prepared()[1]
+    write(vocabulary, "xy")
+    assert prepared() == ([64, 97], True)
+    write(module, "def clean(text):\n    return text.upper()\n")
+    exec(module.read_text(), vars(sys.modules["words_of_cache"]))
+    assert prepared() == ([64, 65], True)
+    write(data, "id,text\na,C\n")
+    assert prepared() == ([66], True)
+
+
+def test_what_prepare_itself_changes_keeps_the_cache(tmp_path):
+    log, calls = write(tmp_path / "log", ""), []
+
+    class Logging(Task):
+        table = None
+
+        def prepare(self, record):
+            calls.append(record["id"])
+            self.table = self.table or {"a": 1}
+            with open(self.options["log"], "a") as file:
+                file.write(record["id"])
+            return record
+
+    sources = [write(tmp_path / f"{name}.csv", f"id,n\n{name},1\n") for name in "ab"]
+    for _ in range(2):
+        task = Logging({"log": str(log)})
+        assert [len(opened(source, task)) for source in sources] == [1, 1]
+    assert (calls, log.read_text()) == (["a", "b"], "ab")
+
+
+def test_a_module_that_prepare_imports_itself_is_followed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    data = write(tmp_path / "m.csv", "id,n\na,1\n")
+
+    class Importing(Task):
+        def prepare(self, record):
+            import imported_late
+
+            return {"n": imported_late.N}
+
+    for n in (1, 2):
+        write(tmp_path / "imported_late.py", f"N = {n}")
+        importlib.invalidate_caches()
+        assert column(opened(data, Importing()), "n") == [n]
+        del sys.modules["imported_late"]
+
+
+def test_a_builder_that_is_killed_does_no_harm_and_two_at_once_do_the_work_once(tmp_path):
+    data = write(tmp_path / "m.csv", "id,text\n" + "".join(f"r{n},t{n}\n" for n in range(600)))
+    task = write(tmp_path / "letters.py", TASK.format(name="kill"))
+    dying = "    if text == 't500' and os.getenv('DIE'):\n        os.kill(os.getpid(), 9)\n"
+    write(tmp_path / "words_of_kill.py", f"import os\ndef clean(text):\n{dying}    return text\n")
+    script = (
+        "from tests.data.corpora import opened; from raytrain.task import find_task;"
+        f"opened({str(data)!r}, find_task('{task}:Letters')())"
+    )
+
+    def start(**more):
+        options = {"cwd": Path(__file__).parents[2], "env": os.environ | more, "stdout": subprocess.PIPE}
+        return subprocess.Popen([sys.executable, "-c", script], **options)
+
+    killed = start(DIE="1")
+    killed.communicate()
+    assert killed.returncode == -signal.SIGKILL
+    both = [start(), start()]
+    assert sorted(len(process.communicate()[0].split()) for process in both) == [0, 600]
+    assert [process.returncode for process in both] == [0, 0]
+    corpus = opened(data, find_task(f"{task}:Letters")())
+    assert column(corpus, "tokens") == [list(f"t{n}".encode()) for n in range(600)]
+
+
+def test_a_mistake_in_prepare_names_the_record(tmp_path):
+    data = write(tmp_path / "m.csv", "id,n\na,1\nb,1\nc,0\n")
+
+    def task(function):
+        return type("Mine", (Task,), {"prepare": lambda self, record: function(record)})()
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        opened(data, task(lambda record: {"x": 1 / record["n"]}))
+    assert caught.value.__notes__ == [f"in Mine.prepare, for {data} line 4 (id 'c')"]
+    assert "Mine.prepare must return the record as a dict" in refusal(data, task(lambda record: [1]))
+    assert "returned None for every record" in refusal(data, task(lambda record: None))
+    assert "line 4 (id 'c'): 'x'" in refusal(data, task(lambda record: {"x": np.ones((2, record["n"] + 1))}))
