@@ -40,7 +40,11 @@ def average(
     inputs, target = [Location.of(each) for each in given], None if out is None else Location.of(out)
     if not inputs:
         raise InputError("nothing to average: name a run folder, or weight files")
-    if len(inputs) == 1 and inputs[0].is_dir():
+    try:
+        is_folder = inputs[0].is_dir()
+    except OSError as error:
+        raise InputError(f"cannot open {inputs[0]}: {error}") from None
+    if len(inputs) == 1 and is_folder:
         return _average_run(RunFolder(inputs[0]), _criteria(by), _counts(n), target, show)
     for location in inputs:
         if not location.exists():
@@ -61,6 +65,8 @@ def average(
 def _average_run(folder: RunFolder, by: list[Criterion], ns: list[int], out: Location | None, show: Show) -> list[str]:
     history = folder.read_history()
     if not history:
+        if "trials" in (folder.read_result() or {}):
+            raise InputError(f"{folder.root} is a sweep; name the folder of one of its trials")
         reason = "has not finished an epoch yet" if folder.is_run() else f"is not a run: it has no {names.HISTORY}"
         raise InputError(f"{folder.root} {reason}")
     own, config = _settings(folder, history)

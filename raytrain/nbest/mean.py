@@ -8,20 +8,18 @@ import numpy as np
 import torch
 
 from raytrain.errors import InputError
+from raytrain.store.pages import on_huge_pages
 from raytrain.store.snapshot import view_of
 
 State = Mapping[str, Any]
 Allocate = Callable[[int, int, torch.dtype], torch.Tensor]  # (which mean, how many numbers, of which type)
 
-SLICE = 1 << 15  # numbers at a time: the sums stay in the processor's cache, and torch starts no threads for so few
+SLICE = 1 << 16  # numbers at a time, so that the sums stay in the processor's cache
 _NAMED = 5
 
 
 def on_heap(mean: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-    if count < SLICE:
-        return torch.empty(count, dtype=dtype)
-    # NumPy asks for huge pages, so that filling a large tensor takes few page faults.
-    return torch.from_numpy(np.empty(count * dtype.itemsize, np.uint8)).view(dtype)
+    return on_huge_pages(torch.empty(count, dtype=dtype))
 
 
 def means(
@@ -88,17 +86,24 @@ def _average_into(outs: list[torch.Tensor], groups: list[Sequence[str]], inputs:
         for index, (target, group) in enumerate(zip(targets, groups, strict=True)):
             numbers = sums[index].view(np.float64)
             numbers /= len(group)
-            target[start : start + count] = scratch[index, :count]
+            if _suits_numpy(target):
+                target.numpy()[start : start + count] = sums[index]
+            else:
+                target[start : start + count] = scratch[index, :count]
 
 
 def _slices(flat: torch.Tensor, wide: torch.Tensor) -> Iterator[np.ndarray]:
-    """NumPy widens as it adds, which is faster than torch; but it lacks the small types, or converts them slowly."""
     starts = range(0, len(flat), SLICE)
-    if flat.element_size() < 4 or flat.dtype == torch.complex32 or flat.is_conj():
-        parts = (flat[start : start + SLICE] for start in starts)
-        return (wide[: len(part)].copy_(part).numpy() for part in parts)
-    array = flat.resolve_neg().numpy()
-    return (array[start : start + SLICE] for start in starts)
+    if _suits_numpy(flat):
+        array = flat.numpy(force=True)
+        return (array[start : start + SLICE] for start in starts)
+    parts = (flat[start : start + SLICE] for start in starts)
+    return (wide[: len(part)].copy_(part).numpy() for part in parts)
+
+
+def _suits_numpy(tensor: torch.Tensor) -> bool:
+    """NumPy widens as it adds, which is faster than torch; but it lacks the small types, or converts them slowly."""
+    return tensor.dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def _other(key: str, values: list[Any]) -> Any:

@@ -7,7 +7,7 @@ from raytrain.config.train import CheckpointConfig
 from raytrain.nbest.ranking import History, is_due, is_reported, rank
 from raytrain.store import atomic
 from raytrain.store.folder import RunFolder
-from raytrain.store.names import LATEST, best_file, epoch_file, epoch_of
+from raytrain.store.names import LATEST, best_file, epoch_file, epoch_of, is_weights_file
 
 
 def retain(folder: RunFolder, history: History, criteria: Sequence[Criterion], config: CheckpointConfig) -> None:
@@ -16,7 +16,11 @@ def retain(folder: RunFolder, history: History, criteria: Sequence[Criterion], c
     Call it after each commit that ends an epoch, and on a resume: it finishes what a kill cut short, deletes epochs
     that were never committed, and after a fall back to an earlier checkpoint brings back what was pruned since.
     """
-    saved = [line for line in history if line.get("saved", True)]
+    with atomic.storage_errors(folder.root, "prune"):
+        _retain(folder, [line for line in history if line.get("saved", True)], criteria, config)
+
+
+def _retain(folder: RunFolder, saved: History, criteria: Sequence[Criterion], config: CheckpointConfig) -> None:
     latest = saved[-1]["epoch"] if saved else 0
     present = {name for name in folder.root.names() if epoch_of(name) is not None}
     kept = kept_files(saved, criteria, config, present)
@@ -30,14 +34,16 @@ def retain(folder: RunFolder, history: History, criteria: Sequence[Criterion], c
     for name, target in links.items():
         if target in present:
             folder.link(target, name)
-        elif name in folder.root.names() and not (target and saved and (folder.root / name).exists()):
-            atomic.remove(folder.root / name)
 
     kept_before = kept_files(saved[:-1], criteria, config, present)
     for name in sorted(present - kept):
         if name in kept_before:
             folder.checkpoints.set_aside(folder.root / name)
         else:
+            atomic.remove(folder.root / name)
+    for name in filter(is_weights_file, folder.root.names()):
+        # A link dangles if its epoch was deleted by hand, or if its criterion is no longer the run's.
+        if folder.root.is_local and not (folder.root / name).exists():
             atomic.remove(folder.root / name)
     atomic.remove_litter(folder.root)
 

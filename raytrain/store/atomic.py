@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from raytrain.errors import RunError
 from raytrain.files import Location
@@ -18,6 +18,8 @@ from raytrain.store.owner import is_alive, this_process
 
 BLOCK_BYTES = 1 << 22
 ABANDONED_SECONDS = 3600  # after this long, another machine's untouched temporary file is taken for litter
+RETRY_SECONDS = (1.0, 4.0, 15.0)  # an object store's bad moment should not end a long run
+_FINAL = re.compile("ACCESS_DENIED|NO_SUCH_BUCKET|ACCESS_KEY|SIGNATURE|PERMISSION_DENIED")
 _OBJECT_STORES = ("s3", "gs", "gcs", "abfs", "abfss")  # an upload shows only once it is complete
 _TEMPORARY = re.compile(r"\..*\.([0-9a-f]{8}-[0-9]+-[0-9]+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES)
@@ -152,10 +154,21 @@ def _upload(location: Location, write: Callable[[BinaryIO], object]) -> None:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.tell() else b""
         if not direct:
             filesystem.create_dir(location.parent.arrow()[1])
-        with filesystem.open_output_stream(first, compression=None) as stream:
-            stream.write(content)
+        for pause in (*RETRY_SECONDS, None):
+            try:
+                _send(filesystem, first, content)
+                break
+            except OSError as error:
+                if pause is None or _FINAL.search(str(error)):
+                    raise
+                time.sleep(pause)
     if not direct:
         filesystem.move(first, path)
+
+
+def _send(filesystem: Any, path: str, content: Any) -> None:
+    with filesystem.open_output_stream(path, compression=None) as stream:
+        stream.write(content)
 
 
 def _make_folder(folder: Location) -> None:

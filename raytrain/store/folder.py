@@ -41,11 +41,13 @@ class RunFolder:
 
     def is_empty(self) -> bool:
         """Absent, or with nothing but what a run leaves before it has written its config."""
-        if self.root.exists() and not self.root.is_dir():
-            return False
-        return all(
-            name in _SCAFFOLDING or lock.is_lock(name) or atomic.is_temporary(name) for name in self.root.names()
-        )
+        try:
+            if self.root.exists() and not self.root.is_dir():
+                return False
+            found = self.root.names()
+        except OSError as error:
+            raise InputError(f"cannot open {self.root}: {error.strerror or error}") from None
+        return all(name in _SCAFFOLDING or lock.is_lock(name) or atomic.is_temporary(name) for name in found)
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -150,7 +152,8 @@ class RunFolder:
 
     def commit(self, state: dict[str, Any], about: dict[str, Any]) -> None:
         """Write a checkpoint, and only then delete all others but the newest whole one."""
-        self.checkpoints.commit(state, about)
+        with atomic.storage_errors(self.checkpoints.location):
+            self.checkpoints.commit(state, about)
 
     def newest_checkpoint(self, show: Show = show_nothing) -> Checkpoint | None:
         """The newest whole checkpoint; None only if training from the start would overwrite no committed epoch."""

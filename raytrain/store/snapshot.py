@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from raytrain.errors import InputError
+from raytrain.store.pages import HUGE_PAGE_BYTES, on_huge_pages
 
 _TAG = "__raytrain__"
 _PLAIN = frozenset({type(None), bool, int, float, str, complex, torch.Size, torch.dtype, torch.device})
@@ -58,7 +59,10 @@ def decode(value: Any) -> Any:
 def _copy(tensor: torch.Tensor, copies: dict[Hashable, torch.Tensor]) -> torch.Tensor:
     view = view_of(tensor)
     if view not in copies:
-        copies[view] = tensor.detach().to("cpu", copy=True)
+        if tensor.layout == torch.strided and not tensor.is_quantized and tensor.nbytes >= HUGE_PAGE_BYTES:
+            copies[view] = on_huge_pages(torch.empty_like(tensor, device="cpu")).copy_(tensor.detach())
+        else:
+            copies[view] = tensor.detach().to("cpu", copy=True)
     return copies[view]
 
 

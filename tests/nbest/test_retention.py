@@ -75,3 +75,10 @@ def test_a_resume_deletes_an_epoch_that_was_never_committed(tmp_path):
     run.folder.write_bytes("3epoch.pth", b"")
     run.resume()
     assert run.epoch_files() == ["1", "2"]
+
+
+def test_a_former_criterion_leaves_no_dangling_link(tmp_path):
+    run = ScriptedRun(tmp_path, BOTH, nbest=[1]).epochs(loss=[2, 1], acc=[1, 0])
+    del run.criteria[1]
+    run.epochs(loss=[3], acc=[0])
+    assert sorted(path.name for path in tmp_path.glob("valid.*")) == ["valid.loss.best.pth"]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.fault_checks import outcome
-from raytrain import InputError, Trainer, average
+from raytrain import InputError, RunError, Trainer, average
 from raytrain.display import show_nothing
 from raytrain.store import atomic, lock
 from raytrain.store.folder import RunFolder
@@ -98,3 +98,27 @@ def test_the_heartbeat_renews_the_lease(s3, monkeypatch):
     with RunFolder(s3).lock():
         assert all(renewed.acquire(timeout=30) for _ in range(3))
     assert s3.names() == []
+
+
+def test_an_upload_that_fails_is_tried_again(s3, monkeypatch):
+    send, outages = atomic._send, [OSError("SLOW_DOWN")] * 2
+
+    def unreliable(*upload):
+        if outages:
+            raise outages.pop()
+        send(*upload)
+
+    monkeypatch.setattr(atomic, "_send", unreliable)
+    monkeypatch.setattr(atomic, "RETRY_SECONDS", (0, 0))
+    RunFolder(s3).write_bytes("a", b"x")
+    assert (s3 / "a").read_bytes() == b"x"
+    outages += [OSError("SLOW_DOWN")] * 3
+    with pytest.raises(RunError, match=r"cannot write .*SLOW_DOWN"):
+        RunFolder(s3).write_bytes("a", b"y")
+
+
+def test_wrong_keys_are_an_input_error(s3, tmp_path):
+    output = str(s3).replace("testsecret", "wrong")
+    for call in (lambda: Trainer(toy_config(tmp_path, output=output)).fit(), lambda: average(output)):
+        with pytest.raises(InputError, match="cannot open"):
+            call()

@@ -35,8 +35,9 @@ def test_values_come_back_as_they_were(value):
     assert repr(back) == repr(value)
 
 
-def test_a_snapshot_does_not_follow_later_changes():
-    state = {"w": torch.nn.Parameter(torch.zeros(2)), "seen": [np.zeros(2)], "n": Counter()}
+@pytest.mark.parametrize("size", [2, 1 << 20])
+def test_a_snapshot_does_not_follow_later_changes(size):
+    state = {"w": torch.nn.Parameter(torch.zeros(size)), "seen": [np.zeros(2)], "n": Counter()}
     copy = snapshot(state)
     state["w"].data += 1
     state["seen"][0] += 1
