@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from raytrain.errors import InputError
 
 if TYPE_CHECKING:
     from raytrain.data.corpus import Corpus, Field
+
+_KEPT_IDS = 1 << 17
+_kept_ids: WeakKeyDictionary[Any, np.ndarray] = WeakKeyDictionary()
 
 
 class Corpora:
@@ -47,7 +51,7 @@ class Corpora:
         return self.parts[at].where(int(record) - self.bounds[at])
 
     def ids(self, records: np.ndarray) -> list[str]:
-        return self._joined(records, lambda part, own, _: part.ids(own))
+        return self._joined(records, lambda part, own, _: _ids(part, own))
 
     def lengths(self, field: str, records: np.ndarray) -> np.ndarray:
         return self._joined(records, lambda part, own, _: part.lengths(field)[own], np.dtype(np.int64))
@@ -102,6 +106,15 @@ class Corpora:
             return None
         dtypes = [dtype for part in having if (dtype := part.fields[name].dtype) is not None]
         return replace(field, dtype=np.result_type(*dtypes) if dtypes else None, sample_rate=next(iter(rates), None))
+
+
+def _ids(corpus: Corpus, records: np.ndarray) -> list[str]:
+    """Making the same few strings for every block would take a sixth of the time that reading short chunks takes."""
+    if len(corpus) > _KEPT_IDS:
+        return corpus.ids(records)
+    if (ids := _kept_ids.get(corpus.index)) is None:
+        ids = _kept_ids[corpus.index] = np.array(corpus.ids(np.arange(len(corpus))), object)
+    return ids[records].tolist()
 
 
 def _kind(field: Field) -> str:

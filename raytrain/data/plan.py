@@ -34,6 +34,10 @@ class Catalog:
     locality: np.ndarray | None = None  # records with the same number are cheap to read together
     bands: int = 1  # parts that the line is gone through in, one after another, so that few row groups are in use
 
+    def records(self, visits: np.ndarray) -> np.ndarray:
+        """Most rounds repeat no record, and dividing is slow."""
+        return visits if visits.max() < len(self.lengths) else visits % len(self.lengths)
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -80,25 +84,26 @@ def shuffled(catalog: Catalog, visits: np.ndarray, key: int) -> np.ndarray:
     visits = visits[random_order(key, visits)]
     if catalog.locality is None:
         return visits
-    repeats, records = np.divmod(visits, len(catalog.lengths))
-    repeats *= int(catalog.locality.max()) + 1
-    repeats += catalog.locality[records]
-    return visits[random_order(derive_seed(key, "locality"), repeats)]
+    records = catalog.records(visits)
+    groups = catalog.locality.take(records)
+    if records is not visits:  # each repeat of a row group goes elsewhere
+        groups = groups + visits // len(catalog.lengths) * (int(catalog.locality.max()) + 1)
+    return visits[random_order(derive_seed(key, "locality"), groups)]
 
 
 def sort_into_lanes(catalog: Catalog, rules: Rules, visits: np.ndarray, number: int) -> Lanes:
     """The sizes of the lanes do not depend on the order of `visits`, so counting steps needs no shuffle."""
-    cutting, total = rules.cutting, len(catalog.lengths)
+    cutting = rules.cutting
     candidates = len(cutting.widths) if cutting else 1
     lanes: np.ndarray | int = 0
     counts: np.ndarray | int = 1
     if cutting:
-        lengths = catalog.lengths.take(visits % total)
+        lengths = catalog.lengths.take(catalog.records(visits))
         lanes = cutting.choose(rules.key("width", number), visits, lengths)
         counts = cutting.counts(lengths, lanes)
         del lengths
     if catalog.groups is not None:
-        lanes = catalog.groups.take(visits % total).astype(np.int64) * candidates + lanes
+        lanes = catalog.groups.take(catalog.records(visits)).astype(np.int64) * candidates + lanes
     firsts = choices = np.zeros(1, np.int64)
     if isinstance(lanes, np.ndarray):
         order = stable_order(lanes)
@@ -141,7 +146,7 @@ class Plan:
         # Searching slot by slot goes through the line in order, which is much kinder to the cache.
         found = np.searchsorted(lanes.edges, places.T, side="right").T - 1
         visits = lanes.visits[found]
-        records = visits % len(self._catalog.lengths)
+        records = self._catalog.records(visits)
         rows = np.minimum(lanes.chunks[lane] - turn * rules.batch_size, rules.batch_size)
         widths, starts = np.zeros_like(rows), np.zeros_like(records)
         if cutting:
@@ -227,7 +232,7 @@ class Plan:
         else:
             pools //= per_visit(self._windows * rules.batch_size)
         pools += per_visit(np.cumsum(lanes.steps + 2) - (lanes.steps + 2))
-        lengths = self._catalog.lengths.take(lanes.visits % len(self._catalog.lengths))
+        lengths = self._catalog.lengths.take(self._catalog.records(lanes.visits))
         if rules.training:  # lengths are blurred by a tenth, or a small corpus would form the same batches every time
             lengths *= below(self._key("blur"), lanes.visits, 51) + 230
         order = stable_order(lengths)

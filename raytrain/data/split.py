@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from raytrain.config import Config
 
 BLOCK_BYTES = 4 << 20
+_OWN_BLOCK_BYTES = 8 << 20  # blocks that stay in this process: fewer cost less, and larger would leave the cache
 _BLOCK_ROWS = 1 << 14
 _TRANSFORMED_BLOCK_ROWS = 512  # a transform takes time that bytes do not show, and a block's first step waits for all
 
@@ -140,7 +141,7 @@ class Data:
     def feed(self, spans: Sequence[Span], share: Share) -> Generator[Batch, None, None]:
         """The Feed that reads in this process."""
         for span in spans:
-            for block in self.split(span).blocks(span, share):
+            for block in self.split(span).blocks(span, share, _OWN_BLOCK_BYTES):
                 yield from block.batches()
 
 

@@ -118,7 +118,7 @@ class Transform:
         words = hashed(seeds, np.broadcast_to(np.arange(4), (len(slots), 4)))
         transform, results = self.task.transform, []
         for slot, seed, *values in zip(slots, words, *inputs.values(), strict=True):
-            rng = np.random.Generator(np.random.PCG64(_Seed(seed)))
+            rng = np.random.Generator(np.random.PCG64(_Seed(seed)))  # type: ignore[arg-type]
             try:
                 results.append(transform(dict(zip(inputs, values, strict=True)), rng, self.training))
             except Exception as error:
