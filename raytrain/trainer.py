@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.cluster import connect
 from raytrain.cluster.in_process import InProcess
+from raytrain.cluster.preflight import check_output
 from raytrain.cluster.signals import Signals
 from raytrain.config import Config
 from raytrain.data.split import Data, default_cache, load_data
@@ -24,6 +25,7 @@ from raytrain.loop.hook import Hook
 from raytrain.loop.job import Job
 from raytrain.loop.optimizers import check_optimizer
 from raytrain.loop.schedulers import check_scheduler
+from raytrain.references import reference_to
 from raytrain.reporting import report_or_warn
 from raytrain.results import Result
 from raytrain.resuming import check_resume
@@ -99,6 +101,7 @@ class Trainer:
     @contextmanager
     def _open(self) -> Iterator[_Opened]:
         config, folder = self.config, self.folder
+        check_output(config.output)
         if not (folder.is_empty() or folder.is_run()):
             raise InputError(f"output: {folder.root} exists and is not a run; choose a new or empty folder")
         with ExitStack() as stack:
@@ -119,13 +122,17 @@ class Trainer:
             opened = _Opened(cluster, data, show, checkpoint)
             if self._accept_changes and checkpoint is not None:
                 self._record(opened, "trained" if self._is_trained(opened) else "interrupted")
-            folder.write_config(config.to_dict())
+            # A registered name would mean nothing to a process that has not imported the task.
+            folder.write_config(config.to_dict() | ({} if ":" in str(config.task) else self._task_reference()))
             try:
                 yield opened
             except Exception as error:
                 with suppress(RunError):  # the storage may be what failed
                     self._record(opened, "failed", error=str(error) or type(error).__name__)
                 raise
+
+    def _task_reference(self) -> dict[str, str]:
+        return {"task": reference_to(type(self.task))}
 
     def _stored_config(self) -> Config:
         return Config.from_dict(self.folder.read_config())

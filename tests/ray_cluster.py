@@ -1,8 +1,6 @@
 """Real Ray for tests: one cluster that they share, and an environment for those that start their own."""
 
-import contextlib
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -88,29 +86,8 @@ def wait_until(condition, seconds=180):
     return value
 
 
-def marked_processes(mark):
-    """The ids of the live processes whose environment has `RAYTRAIN_TEST=mark`, or that descend from one that has."""
-    import ray  # noqa: F401  (puts its own psutil on the path)
-
-    # isort: split
-    import psutil
-
-    found = set()
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get("RAYTRAIN_TEST") == mark:
-                found |= {process, *process.children(recursive=True)}
-    return {process.pid for process in found if is_running(process.pid)}
-
-
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
-
-
-def kill_all(pids):
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)

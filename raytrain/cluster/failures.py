@@ -33,7 +33,7 @@ class Failure:
             return cls("peer", first_line(error), place)
         if isinstance(error, InputError | RunError):
             return cls("input" if isinstance(error, InputError) else "run", str(error), place)
-        return cls("user", _users_traceback(error), place)
+        return cls("user", users_traceback(error), place)
 
     def error(self, rank: int | None = None) -> Exception:
         if self.kind == "input":
@@ -58,7 +58,7 @@ def first_line(error: BaseException) -> str:
     return plain.splitlines()[0][:300] if plain else type(error).__name__
 
 
-def _users_traceback(error: BaseException) -> str:
+def users_traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on. One that has no such frame is raytrain's fault, and stays whole."""
     report = traceback.TracebackException.from_exception(error)
     report.stack = users_frames(report.stack)

@@ -7,6 +7,7 @@ import io
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class LineStream(io.TextIOBase):
             if newline:
                 self._send(Printed(lines, self._stderr))
         return len(text)
+
+    @property
+    def buffer(self) -> SimpleNamespace:
+        return SimpleNamespace(write=lambda data: self.write(bytes(data).decode(errors="replace")), flush=self.flush)
 
     def writable(self) -> bool:
         return True

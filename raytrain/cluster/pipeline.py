@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -29,6 +30,8 @@ _COLUMNS = ["pickle", *(f"array{number}" for number in range(15))]
 _SMALL_BYTES = 32 << 10
 _context_lock = threading.Lock()
 _opened: tuple[str, Any] = ("", None)
+with warnings.catch_warnings(action="ignore"):  # of its own defaults
+    _PLAIN_CONTEXT = DataContext()  # not the caller's, which might skip failed blocks
 
 
 def run_in_order(
@@ -39,7 +42,7 @@ def run_in_order(
     Ray retries nothing: a lost task raises a RayError, and the caller goes on from where it was. `sized` is told
     the bytes of each object before it arrives.
     """
-    context = DataContext()
+    context = _PLAIN_CONTEXT.copy()
     context.execution_options.preserve_order = True
     context.target_max_block_size = 1  # rows are neither merged nor copied
     context.enable_progress_bars = context.print_on_execution_start = False

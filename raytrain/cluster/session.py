@@ -106,8 +106,7 @@ class Cluster:
         enter = self._stack.enter_context
         enter(connection.environment(connection.TRAIN_SETTINGS))
         enter(chatter_to(self._log.write))
-        if not self._callers:
-            enter(notices_to(self._log.write))
+        enter(notices_to(self._log.write))
         if self._head is not None:
             head, reply = self._head, self._head.ready()
             self._stack.callback(lambda: self._log.take(head.logs()))

@@ -1,0 +1,68 @@
+"""What raytrain relies on in Ray's private API. The head without a dashboard is checked in test_embedded.py."""
+
+import time
+from functools import partial
+
+import pytest
+
+from raytrain.cluster.budget import MB, Reading
+from tests.ray_cluster import CPUS, wait_until
+
+pytestmark = [
+    pytest.mark.ray,
+    pytest.mark.usefixtures("ray_cluster"),
+    pytest.mark.filterwarnings("ignore:.ray_remote_args"),
+]
+
+
+def test_the_lean_trainer_leaves_out_just_the_unused_callbacks():
+    from raytrain.cluster.internals.train import UNUSED_CALLBACKS, DataParallelTrainer, LeanTrainer
+
+    stock, lean = (
+        {*map(type, kind(lambda: 0)._create_default_callbacks())} for kind in (DataParallelTrainer, LeanTrainer)
+    )
+    assert stock - lean == set(UNUSED_CALLBACKS)
+
+
+def test_a_slow_reader_holds_back_new_tasks_but_blocks_none_and_nothing_spins(tmp_path, monkeypatch):
+    from raytrain.cluster.internals.data import _RunAhead
+    from raytrain.cluster.pipeline import run_in_order
+
+    def task(number):
+        (tmp_path / f"began{number}").touch()
+        yield from [bytes(MB // 8)] * 8
+        (tmp_path / f"ended{number}").touch()
+
+    asked, ask = [], _RunAhead.can_add_input
+    monkeypatch.setattr(_RunAhead, "can_add_input", lambda *arguments: asked.append(1) or ask(*arguments))
+    results = run_in_order([partial(task, number) for number in range(12)], Reading(1, 1, MB))
+    next(results)
+    wait_until(lambda: (tmp_path / "ended0").exists())
+    asked.clear()
+    time.sleep(1)
+    assert 0 < len(asked) < 100
+    wait_until(lambda: len(list(tmp_path.glob("began*"))) == len(list(tmp_path.glob("ended*"))))
+    assert len(list(tmp_path.glob("began*"))) <= 2
+    assert len(list(results)) == 12 * 8 - 1
+
+
+def test_what_a_dead_driver_had_reserved_is_freed_for_the_next_run():
+    import ray
+
+    from raytrain.cluster.budget import needs_of
+    from raytrain.cluster.internals import core
+    from raytrain.cluster.nodes import Nodes, wait_for_room
+    from raytrain.cluster.training import open_mailbox
+    from raytrain.config.cluster import ClusterConfig
+
+    nodes = Nodes.now()
+    assert (nodes.spread, nodes.possible, core.draining_nodes()) == (False, [], set())
+    group = ray.util.placement_group([{"CPU": CPUS}])
+    assert group.wait(30)
+    with open_mailbox() as mailbox:
+        core.adopt_group(group.id.hex(), mailbox)
+        core.remove_orphaned_groups()
+        assert ray.util.placement_group_table(group)["state"] == "CREATED"
+    room = wait_for_room(needs_of(ClusterConfig(workers=(2, 3))), 60, print, lambda: False)
+    assert room.workers >= 2
+    assert ray.util.placement_group_table(group)["state"] == "REMOVED"

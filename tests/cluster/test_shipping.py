@@ -1,0 +1,77 @@
+"""A parcel is made in one process and opened in another, after the user's files are gone."""
+
+import shutil
+import subprocess
+import sys
+
+SEND = """
+import pickle, sys
+import sibling
+from raytrain import Task
+from raytrain.cluster.shipping import Parcel
+from raytrain.references import load_class
+
+
+class InScript(load_class(sys.argv[1], Task, "task")):
+    def build_model(self):
+        return sibling.NAME, super().build_model()
+
+
+pickle.dump((Parcel.of(InScript()), sys.argv[1]), open(sys.argv[2], "wb"))
+"""
+TASK = """
+from raytrain import Task
+from loose.inner import WORD
+
+
+class Mine(Task):
+    def build_model(self):
+        import json
+        from later.deep import VALUE
+
+        return WORD, VALUE, json.dumps(None)
+
+    def fail(self):
+        raise KeyError("from the user's file")
+"""
+RECEIVE = """
+import pickle, sys, traceback
+from raytrain import Task
+from raytrain.references import load_class
+
+for file in sys.argv[1:]:
+    parcel, reference = pickle.load(open(file, "rb"))
+    task = parcel.open()
+    print(task.build_model(), isinstance(task, load_class(reference, Task, "task")))
+try:
+    task.fail()
+except KeyError:
+    print(traceback.format_exc().splitlines()[-2].strip())
+"""
+
+
+def test_the_task_its_siblings_and_the_scripts_classes_arrive_and_edits_replace_them(tmp_path):
+    project = tmp_path / "project"
+    for value in (1, 22):
+        files = {
+            "send.py": SEND,
+            "sibling.py": "NAME = 'sibling'",
+            "tasks/my-task.py": TASK,
+            "tasks/loose/inner.py": "WORD = 'no __init__'",
+            "tasks/later/__init__.py": "",
+            "tasks/later/deep.py": f"VALUE = {value}",
+            "tasks/json.py": "raise SystemExit('hides an installed module')",
+        }
+        for name, text in files.items():
+            (project / name).parent.mkdir(parents=True, exist_ok=True)
+            (project / name).write_text(text)
+        send = [sys.executable, "send.py", f"{project}/tasks/my-task.py:Mine", tmp_path / f"{value}.parcel"]
+        subprocess.run(send, cwd=project, check=True)
+    shutil.rmtree(project)
+    receive = [sys.executable, "-c", RECEIVE, "1.parcel", "22.parcel"]
+    done = subprocess.run(receive, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.splitlines() == [
+        "('sibling', ('no __init__', 1, 'null')) True",
+        "('sibling', ('no __init__', 22, 'null')) True",
+        'raise KeyError("from the user\'s file")',
+    ], done.stderr
