@@ -78,14 +78,19 @@ def train(
 
 
 @app.command()
-def sweep(config: ConfigFile, override: Overrides = None) -> None:
+def sweep(
+    config: ConfigFile,
+    override: Overrides = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Delete the sweep in `output` first.")] = False,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Give the failed trials another go.")] = False,
+) -> None:
     """Run or resume a Tune sweep, then average each trial's n best."""
     from raytrain.config import Config
 
     loaded = Config.load(config, override or ())
     from raytrain import tune
 
-    print(printable(tune.sweep(loaded).summary()))
+    print(printable(tune.sweep(loaded, overwrite=overwrite, retry_failed=retry_failed).summary()))
 
 
 @app.command()

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from raytrain.config.source import resolve_sources
@@ -93,7 +95,19 @@ def resolve_paths(values: Mapping[str, Any], folder: Location) -> dict[str, Any]
         data=lambda data: _change(data, train=sources, valid=sources, cache=lambda path: _path(path, folder)),
         train=lambda train: _change(train, init=lambda init: _entries(init, "path", _path, folder)),
         hooks=lambda hooks: _entries(hooks, "name", _reference, folder),
+        sweep=lambda sweep: _change(sweep, space=lambda space: _space(space, [], folder)),
     )
+
+
+def _space(node: Any, parts: list[str], folder: Location) -> Any:
+    """Each listed value of a search space, resolved as it would be under its own key."""
+    if isinstance(node, Mapping):
+        return {key: _space(value, [*parts, *str(key).split(".")], folder) for key, value in node.items()}
+    if len(parts) < 2 or parts[-1] not in ("grid", "choice") or not isinstance(node, list):
+        return node
+    keys = [part for part in parts[:-1] if not part.isdigit()]  # an entry of a list resolves like a single one
+    wrapped = (reduce(lambda inner, key: {key: inner}, reversed(keys), value) for value in node)
+    return [reduce(getitem, keys, resolve_paths(each, folder)) for each in wrapped]
 
 
 def _change(section: Any, **changes: Any) -> Any:

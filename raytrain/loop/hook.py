@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from raytrain.loop.run import Run
 
 
+class Leave(Exception):
+    """Raised on every worker from `after_checkpoint`: end as if interrupted, without saving a second time."""
+
+
 class Priority(IntEnum):
     """Hooks run from the lowest number to the highest, and in the order given where numbers tie."""
 

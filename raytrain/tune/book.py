@@ -1,0 +1,167 @@
+"""The driver's account of its trials, which result.json always shows. Trials that end are averaged on a thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from raytrain.cluster.failures import Failure
+from raytrain.config.yaml_text import plain_data
+from raytrain.display import Line
+from raytrain.errors import InputError
+from raytrain.store.folder import RunFolder
+from raytrain.tune.base import Params, revived
+from raytrain.tune.board import Board, describe, gist, number
+from raytrain.tune.folder import SweepFolder, trial_number
+from raytrain.tune.ledger import Status, TrialResult, winner
+from raytrain.tune.lineage import Lineage, when_free
+from raytrain.tune.scoring import average_trial, make_soup
+
+
+class Book:
+    """`on_cpu` tells, for a trial's params, whether it is scored without an accelerator. Imports no Ray."""
+
+    def __init__(
+        self,
+        folder: SweepFolder,
+        board: Board,
+        on_cpu: Callable[[Params], bool],
+        trials: Iterable[TrialResult] = (),
+        **about: Any,
+    ) -> None:
+        self.folder, self.base, self.board = folder, folder.base, board
+        self._on_cpu, self._about = on_cpu, about
+        self._trials = {trial.trial: trial for trial in trials}
+        self._live: dict[str, Params] = {}  # as Tune has them, with any Python objects
+        self._said: set[str] = set()
+        self._lock = threading.RLock()
+        # Tune's thread must stay free: every running trial waits for it after each epoch.
+        self._averaging = ThreadPoolExecutor(1, "raytrain-average")
+        self._pending: list[Future[None]] = []
+
+    @property
+    def trials(self) -> list[TrialResult]:
+        with self._lock:
+            return sorted(self._trials.values(), key=lambda trial: (trial_number(trial.trial), trial.trial))
+
+    def get(self, name: str) -> TrialResult | None:
+        return self._trials.get(name)
+
+    def run_folder(self, name: str) -> RunFolder:
+        return RunFolder(self.base.root / name)
+
+    def resume(self) -> None:
+        """Catch up with what the trials saved after the last driver's last entry, and average what it left."""
+        for trial in self.trials:
+            if not trial.ended:
+                self._trials[trial.trial] = replace(self._as_saved(trial), status="waiting", error=None)
+            elif trial.weights is None and trial.best_epoch is not None:
+                self._pending.append(self._averaging.submit(self._average, trial.trial))
+        self.write("running")
+
+    def start(self, name: str, params: Params) -> None:
+        self._live[name] = dict(params)
+        known = self._trials.get(name)
+        if known is None:
+            self.board.detail(f"{name} starts  {describe(plain_data(params))}".rstrip())
+        self._put(replace(known or TrialResult(name, plain_data(params)), status="running", error=None))
+
+    def wait(self, name: str) -> None:
+        if (trial := self._trials.get(name)) and trial.status == "running":
+            self._put(replace(trial, status="waiting"))
+
+    def epoch(self, name: str, epoch: int, score: float, warnings: Iterable[str] = ()) -> None:
+        before = self._trials[name]
+        trial = self._as_saved(before)
+        if trial.copies != before.copies:
+            copy = trial.copies[-1]
+            self.board(Line(f"{name} goes on from epoch {copy['epoch']} of {copy['trial']}  {describe(trial.params)}"))
+        for warning in warnings:
+            if self._is_new(warning):
+                self.board(Line(f"{name}: {warning}", warning=True))
+        self.board.detail(f"{name}  epoch {epoch}  {self.base.by.name} {number(score)}")
+        self._put(trial)
+
+    def end(self, name: str, status: Status, error: str | None = None) -> None:
+        trial = replace(self._as_saved(self._trials[name]), status=status, error=error)
+        if error is not None:
+            self._say_failed(name, error)
+        self._put(trial)
+        if trial.best_epoch is not None:
+            self._pending.append(self._averaging.submit(self._average, name))
+
+    def write(self, status: str, **more: Any) -> None:
+        with self._lock:
+            self.folder.write_result(status, self.trials, **self._about, **more)
+
+    def abandon(self) -> None:
+        """Leave the trials that are not yet averaged to the next driver."""
+        self._averaging.shutdown(cancel_futures=True)
+        for trial in self.trials:
+            self.wait(trial.trial)
+        self.write("interrupted")
+
+    def conclude(self) -> bool:
+        """Wait for the averages, and write the winner's files. Returns whether any trial gave a model."""
+        for pending in self._pending:
+            pending.result()
+        self._averaging.shutdown()
+        self.board.end_table()
+        best = winner(self.trials, self.base.by)
+        if best is None:
+            self.write("failed")
+            return False
+        params = self._params(best)
+        self.folder.publish(best, params)
+        soup = self.base.sweep.soup and make_soup(self.base, self.trials, params, self._on_cpu(params), self.board)
+        self.write("finished", **({"soup": soup} if soup else {}))
+        return True
+
+    def _average(self, name: str) -> None:
+        trial = self._trials[name]
+        try:
+            with when_free(self.run_folder(name), self.base.config.cluster.stuck_seconds):
+                params = self._params(trial)
+            trial = average_trial(self.base, trial, params, self._on_cpu(params))
+        except Exception as error:
+            text = trial.error or f"it could not be averaged and scored: {Failure.of(error).text}"
+            trial = replace(trial, status="failed", error=text)
+            self._say_failed(name, text)
+        else:
+            score = number(trial.score) or "not finite"
+            self.board(
+                Line(f"{name} {trial.status} after epoch {trial.epochs}; its average: {self.base.by.name} {score}")
+            )
+        self._put(trial)
+
+    def _params(self, trial: TrialResult) -> Params:
+        return revived(trial.params, self._live.get(trial.trial, {}))
+
+    def _as_saved(self, trial: TrialResult) -> TrialResult:
+        """Tune gives a trial its new params before the trial has copied anything, so only its folder can tell."""
+        folder = self.run_folder(trial.trial)
+        if lineage := Lineage.read(folder):
+            trial = replace(trial, params=lineage.params, copies=lineage.copies)
+        try:
+            return trial.with_history(folder.read_history(), self.base.by)
+        except InputError:  # the trial's next start writes it anew
+            return trial
+
+    def _say_failed(self, name: str, error: str) -> None:
+        if self._is_new(f"{name} {error}"):
+            self.board(Line(f"{name} failed: {error if self._is_new(error) else gist(error)}", warning=True))
+
+    def _is_new(self, text: str) -> bool:
+        with self._lock:
+            new = text not in self._said
+            self._said.add(text)
+            return new
+
+    def _put(self, trial: TrialResult) -> None:
+        with self._lock:
+            self._trials[trial.trial] = trial
+            self.write("running")
+            self.board.update(self.trials)

@@ -1,0 +1,126 @@
+"""The Tune callback that averages each trial's n best on the driver."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ray import tune
+from ray.tune.experiment import Trial
+
+from raytrain.cluster.nodes import Nodes
+from raytrain.config import Config
+from raytrain.display import Show, show_nothing
+from raytrain.errors import InputError
+from raytrain.store import atomic
+from raytrain.tune.base import Base, Params
+from raytrain.tune.board import Board
+from raytrain.tune.book import Book
+from raytrain.tune.folder import SCRATCH, TUNER, SweepFolder
+from raytrain.tune.ledger import SweepResult
+from raytrain.tune.room import with_shared_cache
+from raytrain.tune.stepping import read_failure
+
+if TYPE_CHECKING:
+    from raytrain.trainer import ConfigLike
+
+LOST = "its process was lost, to a kill, a crash or a node that went away"
+_RECENT_SNAPSHOTS = 2  # PBT may name a trial's last snapshot while the next is being taken
+
+
+def on_cpu(base: Base, params: Params) -> bool:
+    return Nodes.now().needs(base.changed(params).cluster).device == "cpu"
+
+
+class NBestCallback(tune.Callback):
+    """For the trials of `trainable(config)`, stopped and restored ones too: averages each one's n best epochs under
+    every criterion and scores the averages. At the end it writes the winner's weights and config, and result.json.
+
+    It finds the config in the trainable; one that is given here only says whether to make a `sweep.soup`. After
+    `fit()`, `result` has the winner and the leaderboard, or is None if no trial gave a model.
+    """
+
+    def __init__(self, config: ConfigLike | None = None, *, show: Show = show_nothing) -> None:
+        self.result: SweepResult | None = None
+        self._soup, self._show = config is not None and Base(Config.of(config)).sweep.soup, show
+        self._book: Book | None = None
+        self._stack = ExitStack()
+        self._snapshots: dict[str, list[str]] = defaultdict(list)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Tuner pickles its callbacks. The folders hold all that a restored one needs."""
+        return {**vars(self), "_book": None, "_stack": ExitStack()}
+
+    def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        self._open(trial).start(str(trial), trial.config)
+
+    def on_trial_result(self, iteration: int, trials: list[Trial], trial: Trial, result: dict, **info: Any) -> None:
+        book = self._open(trial)
+        book.epoch(str(trial), result["epoch"], result[book.base.by.name], result["warnings"].splitlines())
+
+    def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        """Delete the snapshots that no trial can be asked to go on from any more."""
+        own = self._snapshots[str(trial)]
+        if (latest := _snapshot_of(trial)) and latest not in own:
+            own.append(latest)
+        needed = {_snapshot_of(each) for each in trials if not each.is_finished()}
+        for snapshot in [each for each in own[:-_RECENT_SNAPSHOTS] if each not in needed]:
+            own.remove(snapshot)
+            atomic.remove(self._open(trial).base.root / snapshot)
+
+    def on_trial_complete(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        self._known(trial).end(str(trial), "finished" if trial.last_result.get("finished") else "stopped")
+
+    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        book = self._known(trial)
+        failure = read_failure(book.run_folder(str(trial)))
+        book.end(str(trial), "failed", failure.text if failure else LOST)
+
+    def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        for trial in trials if self._book else ():
+            if trial.status in (Trial.PAUSED, Trial.PENDING):
+                self._open(trial).wait(str(trial))
+
+    def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
+        if not trials:
+            return
+        book = self._open(trials[0])
+        with self._stack:
+            self._stack.callback(setattr, self, "_book", None)
+            for trial in trials:  # a restored experiment's, and those that a Stopper or an interruption ended
+                known = book.get(str(trial))
+                if trial.is_finished() and not (known and known.ended):
+                    ending = self.on_trial_error if trial.status == Trial.ERROR else self.on_trial_complete
+                    ending(0, trials, trial)
+            self.result = book.folder.result() if book.conclude() else None
+            if all(trial.last_result.get("done") or trial.status == Trial.ERROR for trial in trials):
+                atomic.remove(book.base.root / SCRATCH)  # nothing is left for `Tuner.restore`
+
+    def _known(self, trial: Trial) -> Book:
+        book = self._open(trial)
+        if book.get(str(trial)) is None:
+            book.start(str(trial), trial.config)
+        return book
+
+    def _open(self, trial: Trial) -> Book:
+        if self._book is None:
+            trainable = trial.get_trainable_cls()
+            if not hasattr(trainable, "parcel"):
+                raise InputError("NBestCallback is for the trials of raytrain.tune.trainable(config)")
+            base = with_shared_cache(trainable.base())
+            if self._soup:
+                base = replace(base, config=base.config.override({"sweep.soup": True}))
+            folder = SweepFolder(base, TUNER)
+            self._stack.enter_context(folder.lock())
+            folder.write_config()
+            self._book = Book(folder, Board(base.by, self._show), partial(on_cpu, base))
+        return self._book
+
+
+def _snapshot_of(trial: Trial) -> str | None:
+    """The one that the trial would go on from."""
+    latest = trial.latest_checkpoint_result
+    return latest.metrics.get("snapshot") if latest else None

@@ -1,0 +1,224 @@
+"""`raytrain sweep`: check everything, index once, run the trials that are left, and name the winner."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from raytrain.cluster import connect
+from raytrain.config import Config
+from raytrain.display import Line, Show
+from raytrain.errors import InputError, RunError
+from raytrain.files import Location
+from raytrain.store import atomic
+from raytrain.tune.base import Base
+from raytrain.tune.board import Board, gist
+from raytrain.tune.folder import BEST_CONFIG, SCRATCH, SweepFolder, soup_file
+from raytrain.tune.ledger import SweepResult, TrialResult
+from raytrain.tune.space import check_space, in_the_space, mutable_keys
+
+if TYPE_CHECKING:
+    from raytrain.cluster.session import Cluster
+    from raytrain.data.split import Data
+    from raytrain.loop.hook import Hook
+    from raytrain.trainer import ConfigLike
+    from raytrain.tune.book import Book
+
+
+def sweep(
+    config: ConfigLike,
+    space: Mapping[str, Any] | None = None,
+    *,
+    by: str | None = None,
+    samples: int | None = None,
+    search: Any = None,
+    scheduler: Any = None,
+    concurrency: int | None = None,
+    soup: bool | None = None,
+    hooks: Iterable[Hook] = (),
+    overwrite: bool = False,
+    retry_failed: bool = False,
+    show: Show | None = None,
+) -> SweepResult:
+    """Run the sweep in `config.output`, or go on with it. Raises RunError if no trial gave a model.
+
+    The arguments up to `soup` replace the keys of the config's `sweep` section. `space`, `search` and `scheduler` may
+    also be Tune's own objects. `overwrite` deletes a sweep that is there already; `retry_failed` gives its failed
+    trials another go.
+
+    >>> space = {"train.optimizer.lr": tune.loguniform(1e-4, 1e-2)}
+    >>> sweep("digits.yaml", space, samples=8, scheduler="asha").best.params
+    {'train.optimizer.lr': 0.0031}
+    """
+    given = {"search": search, "scheduler": scheduler}
+    objects = {key: value for key, value in given.items() if not isinstance(value, str | Mapping | None)}
+    given |= {"space": space, "by": by, "samples": samples, "concurrency": concurrency, "soup": soup}
+    base = _base(Config.of(config), given, objects, list(hooks))
+    examples = check_space(base)
+    folder = SweepFolder(base)
+    # An embedded cluster must hold the largest trial.
+    largest = max(examples, key=lambda example: _size(example.cluster.workers)).cluster
+    sized = base.config.override({"cluster": largest.model_dump()})
+    with (
+        Board(base.by, show) as board,
+        connect(sized, board, runs=base.sweep.concurrency or 1) as cluster,
+        folder.lock(),
+    ):
+        _check_trainers(base, examples)
+        folder = SweepFolder(_with_cache(base, cluster))
+        data = _index(folder.base, examples[0], cluster, board)
+        about = {**_names(base, objects), "data": {"train": data.train.fingerprint}}
+        about["data"]["valid"] = data.valid and data.valid.fingerprint
+        recorded = {} if overwrite else _recorded(folder, about)
+        trials = [TrialResult.read(entry) for entry in recorded.get("trials", ())]
+        if retry_failed or recorded.get("status") == "failed":  # with no model at all, a rerun can only mean that
+            trials = [TrialResult(each.trial, each.params) if each.status == "failed" else each for each in trials]
+        if _stands(folder, recorded, trials):
+            board(Line(f"{folder.root} is finished; raise sweep.samples to add trials"))
+        else:
+            _run(folder, cluster, board, trials, about, objects, examples, data, overwrite)
+        if base.config.report:
+            from raytrain.reporting import report_or_warn
+
+            report_or_warn(folder.root, board)
+        return folder.result()
+
+
+def _base(config: Config, given: Mapping[str, Any], objects: Mapping[str, Any], hooks: list[Hook]) -> Base:
+    overrides = {f"sweep.{key}": value for key, value in given.items() if value is not None and key not in objects}
+    defaults = {"search": "random", "scheduler": None}
+    base = Base(config.override(overrides | {f"sweep.{key}": defaults[key] for key in objects}), hooks)
+    section = base.sweep
+    if not section.space and not objects:  # a searcher, or PBT, may bring its own
+        raise InputError(
+            "sweep.space is empty; say what to vary, such as sweep: {space: {train.optimizer.lr: {grid: [1e-4, 1e-3]}}}"
+        )
+    if section.soup and base.by.phase == "train":
+        raise InputError(f"sweep.soup is chosen on the validation set, so sweep.by cannot be {base.by}")
+    if section.search == "optuna" and importlib.util.find_spec("optuna") is None:
+        raise InputError("sweep.search: optuna is not installed; run pip install 'raytrain[optuna]'")
+    if section.scheduler and section.scheduler.name == "pbt":
+        mutable_keys(section)
+    return base
+
+
+def _size(workers: Any) -> int:
+    return 1 if workers == "auto" else max(workers) if isinstance(workers, tuple) else workers
+
+
+def _check_trainers(base: Base, examples: Sequence[Config]) -> None:
+    """Tasks, hooks, optimizers and schedules, which the schema does not know. It also loads the files to be shipped."""
+    from raytrain.trainer import Trainer
+
+    for example in examples:
+        try:
+            Trainer(example, base.hooks)
+        except InputError as error:
+            if not any(key in str(error) or key.rpartition(".")[2] + "=" in str(error) for key in base.sweep.space):
+                raise
+            with in_the_space():
+                raise
+
+
+def _with_cache(base: Base, cluster: Cluster) -> Base:
+    from raytrain.data.split import default_cache
+
+    base = replace(base, cache=str(default_cache()))
+    if cluster.embedded:
+        return base
+    cluster.join()
+    from raytrain.tune.room import with_shared_cache
+
+    return with_shared_cache(base)
+
+
+def _index(base: Base, config: Config, cluster: Cluster, show: Show) -> Data:
+    from raytrain.data.split import load_data
+    from raytrain.task import build_task
+
+    cache = Location.of(config.data.cache or str(base.cache))
+    return load_data(config, build_task(config), cache=cache, parallel_map=cluster.map, show=show)
+
+
+def _names(base: Base, objects: Mapping[str, Any]) -> dict[str, Any]:
+    section = base.sweep
+    names = {
+        "scheduler": section.scheduler and section.scheduler.name,
+        "search": section.search.replace("grid", "random"),
+    }
+    return names | {key: type(value).__name__ for key, value in objects.items()}
+
+
+def _recorded(folder: SweepFolder, about: Mapping[str, Any]) -> dict[str, Any]:
+    """What an earlier driver left, if it was running this sweep. One with no trained epoch has nothing to lose."""
+    from raytrain.tune.changes import check_unchanged
+
+    recorded = folder.read_result() if folder.is_ours() else {}
+    if any(trial["epochs"] or trial["status"] != "failed" for trial in recorded.get("trials", ())):
+        check_unchanged(folder.read_config(), folder.definition(), recorded, about)
+        return recorded
+    return {}
+
+
+def _stands(folder: SweepFolder, recorded: Mapping[str, Any], trials: Sequence[TrialResult]) -> bool:
+    """Whether the sweep has finished under the `samples` and `soup` that it is given now, and has all its files."""
+    if recorded.get("status") != "finished" or not all(trial.ended for trial in trials):
+        return False
+    section = folder.base.sweep
+    files = [recorded["weights"], BEST_CONFIG, *([soup_file(folder.base)] if section.soup else [])]
+    same = folder.read_config()["sweep"]["samples"] == section.samples and section.soup <= ("soup" in recorded)
+    return same and all((folder.root / name).exists() for name in files)
+
+
+def _run(
+    folder: SweepFolder,
+    cluster: Cluster,
+    board: Board,
+    trials: list[TrialResult],
+    about: dict[str, Any],
+    objects: Mapping[str, Any],
+    examples: Sequence[Config],
+    data: Data,
+    overwrite: bool,
+) -> None:
+    cluster.start()
+    import ray.tune  # noqa: F401  (before the join, which takes over its logger)
+
+    from raytrain.tune.algorithms import build_scheduler, build_search
+    from raytrain.tune.book import Book
+    from raytrain.tune.callback import on_cpu
+    from raytrain.tune.room import seats_now
+    from raytrain.tune.running import run_trials
+
+    base = folder.base
+    search, scheduler = build_search(base, objects.get("search")), build_scheduler(base, objects.get("scheduler"))
+    cluster.check([file for split in (data.train, data.valid) if split for file in split.locations()])
+    seats = max(seats_now(example.cluster, base.sweep.concurrency) for example in examples)
+    if overwrite or not trials:  # only now that the new sweep is known to have its data and its room
+        folder.clear()
+    book = Book(folder, board, partial(on_cpu, base), trials, **about)
+    folder.write_config()
+    board(Line(f"train: {data.train.figures().describe()}"))
+    ended = sum(trial.ended for trial in trials)
+    board(Line(f"{f'resuming after {ended} ended trials; ' * bool(trials)}room for {seats} at a time"))
+    try:
+        book.resume()
+        run_trials(book, search, scheduler, seats)
+        gave_a_model = book.conclude()
+    except BaseException:
+        with suppress(RunError):  # the storage may be what failed
+            book.abandon()
+        raise
+    atomic.remove(folder.root / SCRATCH)
+    if not gave_a_model:
+        raise _no_model(book)
+
+
+def _no_model(book: Book) -> Exception:
+    reasons = {gist(trial.error) or f"its average has no finite {book.base.by.name}": trial for trial in book.trials}
+    lines = [f"{trial.trial}: {reason}" for reason, trial in reasons.items()]
+    return RunError("\n  ".join([f"none of the {len(book.trials)} trials gave a model:", *lines[:10]]))

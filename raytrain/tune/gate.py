@@ -1,0 +1,46 @@
+"""The hook that holds a trial's workers after each saved epoch until the scheduler has decided."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from raytrain.loop.course import BETWEEN_EPOCHS
+from raytrain.loop.hook import Hook, Leave, Priority
+
+if TYPE_CHECKING:
+    from raytrain.loop.run import Run
+
+POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class EpochSaved:
+    """Goes to the trial's driver the way that console lines do."""
+
+    line: dict[str, Any]
+
+
+class Gate(Hook):
+    """While the workers wait nothing writes to the run folder, so it can be copied, and leaving loses nothing."""
+
+    priority: int = Priority.LOWEST
+
+    def __init__(self, verdict: Callable[[int], bool | None]) -> None:
+        self._verdict = verdict
+
+    def after_checkpoint(self, run: Run) -> None:
+        if run.cursor.phase != BETWEEN_EPOCHS or run.cursor.finished(run.config.train):
+            return
+        if not run.team.from_main(self._ask(run) if run.is_main else None):
+            raise Leave
+
+    def _ask(self, run: Run) -> bool:
+        run.writer.wait()
+        run.show(EpochSaved(run.history[-1]))  # type: ignore[arg-type]
+        while (verdict := self._verdict(run.epoch)) is None:
+            run.team.beats += 1  # a busy scheduler must not make this worker look stuck
+            time.sleep(POLL_SECONDS)
+        return verdict

@@ -1,0 +1,100 @@
+"""What a sweep knows of its trials: the content of its result.json. Pure."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from raytrain.config import Criterion
+from raytrain.nbest.ranking import History, rank, score
+from raytrain.store.names import average_file
+
+Status = Literal["waiting", "running", "finished", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """An entry of result.json's `trials`. It can be read by attribute or, like that entry, by key."""
+
+    trial: str
+    """The name of its run folder."""
+    params: dict[str, Any]
+    """Under PBT, those that it had last."""
+    status: Status = "waiting"
+    epochs: int = 0
+    score: float | None = None
+    """What `weights` scored on the validation set."""
+    weights: str | None = None
+    """Its largest average under `sweep.by`, relative to the sweep's folder."""
+    averaged: list[int] = field(default_factory=list)
+    best_epoch: int | None = None
+    best_epoch_score: float | None = None
+    error: str | None = None
+    copies: list[dict[str, Any]] = field(default_factory=list)
+    """PBT: after each `epoch`, the line of descent went from `trial` to the next, which trained with `params`."""
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    @classmethod
+    def read(cls, entry: Mapping[str, Any]) -> TrialResult:
+        return cls(**{each.name: entry[each.name] for each in fields(cls) if each.name in entry})
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ("finished", "stopped", "failed")
+
+    def with_history(self, history: History, by: Criterion) -> TrialResult:
+        best = next(iter(rank(history, by)), None)
+        best_score = next((score(line, by) for line in history if line["epoch"] == best), None)
+        return replace(self, epochs=len(history), best_epoch=best, best_epoch_score=best_score)
+
+    def with_averages(self, averages: Mapping[str, Any], by: Criterion) -> TrialResult:
+        """An average has no training score, so under such a criterion the best epoch's stands for it."""
+        own = [average for average in averages.values() if average["criterion"] == str(by)]
+        if not own:
+            return self
+        largest = max(own, key=lambda average: len(average["epochs"]))
+        value = self.best_epoch_score if by.phase == "train" else largest["scores"].get(by.stat)
+        finite = value if value is not None and math.isfinite(value) else None
+        return replace(self, score=finite, weights=f"{self.trial}/{average_file(by)}", averaged=list(largest["epochs"]))
+
+
+def ranked(trials: Iterable[TrialResult], by: Criterion) -> list[TrialResult]:
+    """Those with a scored model, best first, then the others by their best epoch. A tie goes to the earlier."""
+    sign = 1 if by.mode == "min" else -1
+
+    def order(trial: TrialResult) -> tuple[float, ...]:
+        return tuple(math.inf if each is None else sign * each for each in (trial.score, trial.best_epoch_score))
+
+    return sorted(trials, key=order)
+
+
+def winner(trials: Iterable[TrialResult], by: Criterion) -> TrialResult | None:
+    return next((trial for trial in ranked(trials, by) if trial.score is not None), None)
+
+
+def is_better(one: float | None, other: float, by: Criterion) -> bool:
+    return one is not None and math.isfinite(one) and (one < other if by.mode == "min" else one > other)
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    output: str
+    by: Criterion
+    trials: Sequence[TrialResult]
+    best: TrialResult
+    weights: str
+    """The path of the sweep's copy of the winner's average."""
+    config: str
+    """The path of the winner's config."""
+    soup: Mapping[str, Any] | None = None
+    """With `sweep.soup`: its `trials`, `score` and `weights`."""
+
+    def summary(self) -> str:
+        """The leaderboard."""
+        from raytrain.tune.board import leaderboard
+
+        return leaderboard(self)

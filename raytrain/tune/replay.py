@@ -1,0 +1,176 @@
+"""A searcher and a scheduler that take up where a dead driver left off.
+
+`Tuner.restore` would go back to a snapshot up to ten seconds old, and start the scheduler afresh. Here result.json and
+the trials' histories are played back to a new searcher and a new scheduler, and nothing is unpickled.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from contextlib import suppress
+from typing import Any
+
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule, TrialScheduler
+from ray.tune.search import SearchAlgorithm
+
+from raytrain.config.yaml_text import plain_data
+from raytrain.errors import InputError
+from raytrain.nbest.ranking import score
+from raytrain.tune.base import revived
+from raytrain.tune.book import Book
+from raytrain.tune.folder import trial_name, trial_number
+from raytrain.tune.stepping import report_of
+
+
+def past_results(book: Book, name: str) -> list[dict[str, Any]]:
+    with suppress(InputError):
+        history = book.run_folder(name).read_history()
+        return [report_of(line) for line in history if score(line, book.base.by) is not None]
+    return []
+
+
+class Search(SearchAlgorithm):
+    """Numbers the trials as `inner` draws them, and keeps back those that have ended before."""
+
+    def __init__(self, inner: SearchAlgorithm, book: Book) -> None:
+        self._inner, self._book = inner, book
+        self._known = max((trial_number(trial.trial) for trial in book.trials), default=0)
+        self._drawn = 0
+        self._ready: deque[Trial] = deque()
+        self._names: dict[str, str] = {}  # by Tune's id, which a retry changes
+        self._ids: dict[str, str] = {}  # those that `inner` knows, by name
+        self._retries: Counter[str] = Counter()
+        self.ended: deque[Trial] = deque()  # for the scheduler to learn from
+
+    @property
+    def searcher(self) -> Any:
+        """Tune looks here for a ConcurrencyLimiter."""
+        return getattr(self._inner, "searcher", None)
+
+    @property
+    def metric(self) -> Any:
+        return self._inner.metric
+
+    @property
+    def total_samples(self) -> int:
+        return self._inner.total_samples
+
+    def set_search_properties(self, metric: str | None, mode: str | None, config: dict, **spec: Any) -> bool:
+        try:
+            return self._inner.set_search_properties(metric, mode, config, **spec)
+        except ValueError as error:
+            raise InputError(f"sweep.space: {error}") from None
+
+    def add_configurations(self, experiments: Any) -> None:
+        self._inner.add_configurations(experiments)
+
+    def next_trial(self) -> Trial | None:
+        while (self._drawn < self._known or not self._ready) and (trial := self._inner.next_trial()):
+            self._drawn += 1
+            self._take(trial, trial_name(self._drawn))
+        return self._ready.popleft() if self._ready else None
+
+    def retry(self, trial: Trial, most: int) -> int:
+        """Queue a lost trial again. Returns which retry that is, or 0 if it has had `most`."""
+        name = str(trial)
+        if self._retries[name] >= most:
+            return 0
+        self._retries[name] += 1
+        again = trial.reset()
+        again.custom_trial_name = self._names[again.trial_id] = name
+        self._ready.append(again)
+        return self._retries[name]
+
+    def on_trial_result(self, trial_id: str, result: dict) -> None:
+        if own := self._ids.get(self._names[trial_id]):
+            self._inner.on_trial_result(own, result)
+
+    def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
+        """Tune does not say why a trial failed, so failures come from the callback, through `tell`."""
+        if not error:
+            self.tell(self._names[trial_id], result)
+
+    def tell(self, name: str, result: dict | None) -> None:
+        """`result` is None for a trial that failed."""
+        if own := self._ids.pop(name, None):
+            self._inner.on_trial_complete(own, result, error=not result)
+        elif result and self.searcher and (known := self._book.get(name)):
+            with suppress(NotImplementedError, ValueError):  # this searcher cannot learn from others' points
+                self.searcher.add_evaluated_point(known.params, result[self._book.base.by.name])
+
+    def is_finished(self) -> bool:
+        return self._finished or (self._inner.is_finished() and not self._ready)
+
+    def _take(self, trial: Trial, name: str) -> None:
+        trial.custom_trial_name = self._names[trial.trial_id] = name
+        known = self._book.get(name)
+        self._ids[name] = trial.trial_id
+        if known and self.searcher and plain_data(trial.config) != known.params:
+            self.tell(name, None)  # it has learnt in another order, or has no seed, so this draw is not that trial
+        if known is None or not known.ended:
+            self._ready.append(trial)
+            return
+        results = past_results(self._book, name)
+        self.tell(name, results[-1] if results and known.status != "failed" else None)
+        self.ended.append(trial)
+
+
+class Scheduler(TrialScheduler):
+    """Gives a resumed trial its params back, and shows `inner` the epochs that were reported to the last driver."""
+
+    def __init__(self, inner: TrialScheduler, search: Search, book: Book) -> None:
+        self._inner, self._search, self._book = inner, search, book
+
+    @property
+    def metric(self) -> Any:
+        return self._inner.metric
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        """A scheduler that was given a metric or a mode of its own keeps it."""
+        offers = ((metric, mode), (metric, None), (None, mode), (None, None))
+        return any(self._inner.set_search_properties(*offer, **spec) for offer in offers)
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        # Others pause and copy trials when they hear a result. PBT has caught up after one epoch of each anyway.
+        learns = isinstance(self._inner, ASHAScheduler | MedianStoppingRule)
+        while learns and self._search.ended:
+            self._play_back(tune_controller, self._search.ended.popleft())
+        known = self._book.get(str(trial))
+        if known is not None:
+            trial.set_config(revived(known.params, trial.config))
+            trial.create_placement_group_factory()
+        if known is not None and learns:
+            self._play_back(tune_controller, trial)
+        else:
+            self._inner.on_trial_add(tune_controller, trial)
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict) -> str:
+        return self._inner.on_trial_result(tune_controller, trial, result)
+
+    def on_trial_complete(self, tune_controller: Any, trial: Trial, result: dict) -> None:
+        self._inner.on_trial_complete(tune_controller, trial, result)
+
+    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
+        self._inner.on_trial_error(tune_controller, trial)
+
+    def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
+        self._inner.on_trial_remove(tune_controller, trial)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        """A synchronous scheduler would keep all trials paused for ever while it waits for one that has failed."""
+        chosen = self._inner.choose_trial_to_run(tune_controller)
+        if chosen is not None or not self._search.is_finished():
+            return chosen
+        left = [trial for trial in tune_controller.get_trials() if not trial.is_finished()]
+        if any(trial.status != Trial.PAUSED for trial in left):
+            return None
+        return min(left, key=lambda trial: trial.last_result.get("epoch", 0), default=None)
+
+    def debug_string(self) -> str:
+        return self._inner.debug_string()
+
+    def _play_back(self, tune_controller: Any, trial: Trial) -> None:
+        self._inner.on_trial_add(tune_controller, trial)
+        for result in past_results(self._book, str(trial)):
+            self._inner.on_trial_result(tune_controller, trial, result)

@@ -1,0 +1,141 @@
+"""One run of Tune over the trials that a sweep has left."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ray import tune
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import TrialScheduler
+from ray.tune.search import BasicVariantGenerator, SearchAlgorithm
+
+from raytrain.cluster.connection import environment
+from raytrain.cluster.signals import Signals
+from raytrain.display import Line
+from raytrain.errors import Interrupted
+from raytrain.store import atomic
+from raytrain.tune.actor import trainable_of
+from raytrain.tune.algorithms import tune_space
+from raytrain.tune.book import Book
+from raytrain.tune.callback import LOST, NBestCallback
+from raytrain.tune.folder import SCRATCH
+from raytrain.tune.replay import Scheduler, Search
+from raytrain.tune.stepping import read_failure
+
+_SETTINGS = {
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would kill the trials without a save
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_RESULT_BUFFER_LENGTH": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "3600",  # nothing reads Tune's own state
+}
+
+
+def run_trials(book: Book, search: SearchAlgorithm, scheduler: TrialScheduler, seats: int) -> None:
+    """Return when every trial has ended. On SIGINT or SIGTERM the running ones save, and this raises Interrupted."""
+    base, name = book.base, f"sweep_{secrets.token_hex(4)}"
+    scratch = base.root / SCRATCH
+    filesystem, path = scratch.arrow()
+    # A searcher that learns is asked as late as can be. Plain draws are queued, so that processes start side by side.
+    queued = {"TUNE_MAX_PENDING_TRIALS_PG": str(seats)} if isinstance(search, BasicVariantGenerator) else {}
+    replayed = Search(search, book)
+    with Signals() as signals, environment({**_SETTINGS, **queued}), _leaving_no_trace():
+        halt = _Halt(signals, scratch / f"{name}.halt")
+        callback = _SweepCallback(book, replayed, halt)
+        tune.run(
+            trainable_of(base, name, str(halt.file)),
+            name=name,
+            config=tune_space(base.sweep.space),
+            num_samples=base.sweep.samples,
+            metric=base.by.name,
+            mode=base.by.mode,
+            search_alg=replayed,
+            scheduler=Scheduler(scheduler, replayed, book),
+            stop=halt,
+            callbacks=[callback],
+            storage_path=path,
+            storage_filesystem=filesystem,
+            trial_dirname_creator=_dirname,
+            reuse_actors=True,
+            raise_on_failed_trial=False,
+            verbose=0,
+        )
+    if signals.received is not None or not replayed.is_finished() or not all(trial.ended for trial in book.trials):
+        raise Interrupted(
+            "interrupted; to resume, run the same command again (without --overwrite)",
+            signals.received or signal.SIGUSR1,  # which Tune takes for itself
+        )
+
+
+class _Halt(tune.Stopper):
+    """After a signal: has the running trials save and leave, and then ends the experiment."""
+
+    def __init__(self, signals: Signals, file: Any) -> None:
+        self.file, self._signals = file, signals
+        self.trials: list[Trial] = []
+        self._told = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its stopper with a state that nothing reads."""
+        return {}
+
+    @property
+    def begun(self) -> bool:
+        return self._signals.received is not None
+
+    def __call__(self, trial_id: str, result: dict) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        if self.begun and not self._told:
+            atomic.write_atomic(self.file, lambda file: None)
+            self._told = True
+        return self.begun and all(trial.status != Trial.RUNNING for trial in self.trials)
+
+
+class _SweepCallback(NBestCallback):
+    """The sweep holds the book. It also retries a trial whose process was lost, but never one that raised."""
+
+    def __init__(self, book: Book, search: Search, halt: _Halt) -> None:
+        super().__init__()
+        self._book, self._search, self._halt = book, search, halt
+
+    def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        self._halt.trials = trials
+
+    def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+        book, name = self._known(trial), str(trial)
+        most, lost = book.base.config.cluster.max_failures, read_failure(book.run_folder(name)) is None
+        if self._halt.begun:  # the signal may have reached its processes too
+            book.wait(name)
+        elif lost and (retry := self._search.retry(trial, most)):
+            book.board(Line(f"{name}: {LOST}; retry {retry} of {most}", warning=True))
+            book.wait(name)
+        else:
+            self._search.tell(name, None)
+            super().on_trial_error(iteration, trials, trial, **info)
+
+    def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
+        """Tune also calls this when it has failed, so the sweep concludes by itself."""
+
+
+def _dirname(trial: Trial) -> str:
+    """Tune's default spells out the params, and can be too long for a file system."""
+    return trial.trial_id
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Tune leaves its handler for SIGUSR1 behind, and Optuna talks on the console."""
+    optuna = logging.getLogger("optuna")
+    with ExitStack() as stack:
+        stack.callback(optuna.setLevel, optuna.level)
+        optuna.setLevel(logging.WARNING)
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGUSR1, signal.getsignal(signal.SIGUSR1) or signal.SIG_DFL)
+        yield
