@@ -8,6 +8,7 @@ from pydantic import BeforeValidator
 from raytrain.config.schema import Config
 from raytrain.config.section import OneOrMany, Section
 from raytrain.config.source import Source, as_sources
+from raytrain.config.sweep import TrialSchedulerConfig
 from raytrain.config.train import InitConfig, Named
 
 Schema = dict[str, Any]
@@ -31,6 +32,7 @@ def json_schema() -> Schema:
             if OneOrMany in field.metadata or BeforeValidator(as_sources) in field.metadata:
                 _also(entry, entry["items"], *([] if entry.get("minItems") else [{"type": "null"}]))
     _also(definitions["Source"]["properties"]["path"], _TRIPLES, instead={"type": "string"})
+    _also(definitions["SweepConfig"]["properties"]["space"], {"type": "null"})
     for name in ("options", "train", "checkpoint", "cluster"):
         _also(schema["properties"][name], {"type": "null"})  # a section's name with nothing under it
 
@@ -41,8 +43,12 @@ def json_schema() -> Schema:
     }
     schema |= {"if": {"required": ["base"]}, "else": _take_required(Config, schema, definitions)}
     for section in sections(Config):
-        if issubclass(section, Named | InitConfig | Source):
-            _also(definitions[section.__name__], {"type": "string"}, *[_TRIPLES] * (section is Source))
+        own = definitions[section.__name__] if section is not Config else {}
+        if section is TrialSchedulerConfig:
+            own["properties"]["name"]["enum"] += ["none", "fifo"]
+            _also(own, {"enum": own["properties"]["name"]["enum"]})
+        elif section in (InitConfig, Source) or (issubclass(section, Named) and "name" in section.model_fields):
+            _also(own, {"type": "string"}, *[_TRIPLES] * (section is Source))
     about = {"title": "raytrain config", "description": "A run's task, data, training and cluster."}
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema, **about}
 

@@ -41,7 +41,7 @@ _STYLE: Any = {
 }
 _KINDS: dict[str, dict[str, Any]] = {
     "line": {"linewidth": 1.6, "markersize": 3},
-    "faint": {"linewidth": 0.8, "markersize": 1.5, "alpha": 0.5},
+    "faint": {"linewidth": 0.8, "markersize": 2, "alpha": 0.5, "zorder": 1.9},
     "dashed": {"linewidth": 1.2, "linestyle": (0, (4, 3))},
     "dots": {"linestyle": "", "marker": "o", "markersize": 5, "alpha": 0.75, "markeredgewidth": 0},
     "rings": {"linestyle": "", "marker": "o", "markersize": 9, "markerfacecolor": "none", "markeredgewidth": 1.2},
@@ -88,12 +88,15 @@ class Chart:
         return self._inline(text.getvalue())
 
     def _figure(self) -> Figure:
-        width, height = (10.4, 3.2) if self.wide else (4.4, 2.4)
+        width, height = (13.6, 3.6) if self.wide else (4.4, 2.4)
         figure = Figure(figsize=(width, height))
         axes = figure.add_axes((0.6 / width, 0.28 / height, 1 - 0.75 / width, 1 - 0.36 / height))
         for at, each in enumerate(self.series):
             xs, ys = [x for x, _ in each.points], [math.nan if y is None else y for _, y in each.points]
-            dotted = each.kind != "dashed" and (len(xs) <= _MOST_DOTS or math.nan in ys)
+            # A point with no neighbour has no line, and shows only as a dot.
+            dotted = (
+                len(xs) == 1 or None in dict(each.points).values() or (each.kind == "line" and len(xs) <= _MOST_DOTS)
+            )
             style = {"marker": "o" if dotted else "", **_KINDS[each.kind]}
             axes.plot(xs, ys, color=each.colour, gid=f"series-{at}", **style)
         places = {x for each in self.series for x, _ in each.points}
