@@ -38,7 +38,8 @@ class Kill:
     rank: int = 0
 
     def arm(self, folder: Path, name: str) -> None:
-        (folder / f"{name}.armed").write_text(json.dumps(asdict(self)))
+        if not (folder / f"{name}.fired").exists():
+            (folder / f"{name}.armed").write_text(json.dumps(asdict(self)))
 
 
 class Trigger:
@@ -47,29 +48,30 @@ class Trigger:
     def __init__(self, folder: Path) -> None:
         self.folder, self.step, self.rank = folder, 0, 0
         self._met: Counter[Path] = Counter()
-        self._kills = {path: Kill(**json.loads(path.read_text())) for path in self._armed()}
+        self._kills = {path: Kill(**json.loads(path.read_text())) for path in sorted(folder.glob("*.armed"))}
+        self._driver = int((folder / "driver.pid").read_text())
 
     def meet(self, moment: str) -> None:
         for path, kill in self._kills.items():
-            if (kill.moment, kill.rank) == (moment, self.rank) and self.step >= kill.step:
+            due = (kill.moment, kill.rank) == (moment, self.rank) and self.step >= kill.step
+            if due and kill.victim in ("driver", self._role()):
                 self._met[path] += 1
                 if self._met[path] == kill.count:
                     self._fire(path, kill)
 
-    def _armed(self) -> list[Path]:
-        return sorted(self.folder.glob("*.armed"))
+    def _role(self) -> str:
+        if os.getpid() == self._driver:
+            return "driver"
+        return "worker" if torch.distributed.is_initialized() else "data task"
 
     def _fire(self, path: Path, kill: Kill) -> None:
         try:
+            os.kill(self._driver, 0)  # a kill would prove nothing in a process that has outlived its driver
             path.rename(path.with_suffix(".fired"))
-        except FileNotFoundError:
+        except (ProcessLookupError, FileNotFoundError):
             return
-        self._kills = {}  # a worker that outlives its driver must not kill the next one
+        self._kills = {}
         os.kill(self._driver if kill.victim == "driver" else os.getpid(), signal.SIGKILL)
-
-    @property
-    def _driver(self) -> int:
-        return int((self.folder / "driver.pid").read_text())
 
 
 def trigger(folder: str) -> Trigger:

@@ -18,7 +18,8 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -27,15 +28,32 @@ from benchmarks import harness
 from benchmarks.fault_checks import check_whole, differences, outcome
 from benchmarks.fault_run import STEPS, Kill, configure, drive, write_data
 from raytrain import Config
+from raytrain.cluster.embedded import LOOPBACK, Embedded
+from raytrain.config.cluster import ClusterConfig
 
 # How often each moment comes, at least, between any step and the end of the run.
 MOMENTS = {"step": 3, "save": 14, "pruning": 8, "validation": 6, "averaging": 12, "read": 150}
 TIMED = "a random time"
 DAMAGED = "newest checkpoint truncated after a kill"
 _PRELOADED = ("raytrain.trainer", "raytrain.hooks.ema", "raytrain.nbest.mean", "pyarrow.compute", "torch._dynamo")
+# On Ray, as (victim, moment).
+ON_RAY = [
+    ("worker", "step"),
+    ("data task", "read"),
+    ("driver", "averaging"),
+    ("worker", "save"),
+    ("driver", "step"),
+    ("data task", "read"),
+    ("worker", "pruning"),
+    ("driver", "averaging"),
+    ("worker", "validation"),
+    ("driver", "save"),
+    ("data task", "read"),
+    ("driver", "pruning"),
+    ("driver", "validation"),
+]
 
 Tally = Counter[tuple[str, str]]
-Start = Callable[[Config, float | None], int]  # runs a driver, kills it after that many seconds, returns its status
 
 
 def draw(rng: random.Random, victim: str, moment: str, workers: int = 1) -> Kill:
@@ -45,7 +63,7 @@ def draw(rng: random.Random, victim: str, moment: str, workers: int = 1) -> Kill
 
 
 def forked(config: Config, seconds: float | None) -> int:
-    """A driver forked from this process, which has imported everything and trained nothing."""
+    """A driver forked from this process, which has imported torch and trained nothing. Returns its status."""
     sys.stdout.flush()
     if (pid := os.fork()) == 0:
         try:
@@ -61,14 +79,14 @@ def forked(config: Config, seconds: float | None) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def survive(config: Config, start: Start, kills: list[Kill], delays: list[float], rng: random.Random) -> Tally:
+def survive(config: Config, kills: list[Kill], delays: list[float], rng: random.Random) -> Tally:
     """Run the same command until it succeeds. Returns the kills that took place."""
     run, tally = Path(config.output), Tally()
-    run.parent.mkdir()
+    run.parent.mkdir(exist_ok=True)
     for index, kill in enumerate(kills):
         kill.arm(run.parent, str(index))
     deaths, damaged = 0, False
-    while (status := start(config, delays.pop() if delays else None)) != 0:
+    while (status := forked(config, delays.pop() if delays else None)) != 0:
         if status != -signal.SIGKILL:
             raise AssertionError(f"the driver ended with status {status}; see {run.parent / 'driver.log'}")
         deaths += 1
@@ -85,43 +103,49 @@ def survive(config: Config, start: Start, kills: list[Kill], delays: list[float]
     return +tally
 
 
-def campaign(
-    folder: Path, cluster: dict, start: Start, plans: Iterator[tuple[str, str]], arguments: argparse.Namespace
-) -> bool:
+def campaign(folder: Path, cluster: dict, plans: Iterator[tuple[str, str]], arguments: argparse.Namespace) -> bool:
     rng, workers = random.Random(arguments.seed), cluster["workers"]
     unbroken = folder / f"unbroken-{workers}"
     began = time.monotonic()
     if not (unbroken / "done").exists():
         shutil.rmtree(unbroken, ignore_errors=True)
-        survive(configure(folder, unbroken, cluster), start, [], [], rng)
+        survive(configure(folder, unbroken, cluster), [], [], rng)
         (unbroken / "done").touch()
     seconds, expected = time.monotonic() - began, outcome(unbroken / "run")
     tally, failures, runs = Tally(), 0, 0
-    while (left := arguments.kills - _kills(tally)) > 0 and failures < 5:
+    while (left := arguments.kills - _kills(tally)) > 0 and failures < 5 and runs < arguments.kills + 5:
         runs += 1
         trial = folder / f"seed{arguments.seed}-workers{workers}-run{runs}"
-        shutil.rmtree(trial, ignore_errors=True)
         plan = list(itertools.islice(plans, min(left, arguments.kills if workers else rng.randint(1, 6))))
         kills = [draw(rng, victim, moment, max(workers, 1)) for victim, moment in plan if moment != TIMED]
         delays = [rng.uniform(0.001, seconds / 2) for _, moment in plan if moment == TIMED]
         try:
-            tally += survive(configure(folder, trial, cluster), start, kills, delays, rng)
+            tally += survive(configure(folder, trial, cluster), kills, delays, rng)
             if different := differences(trial / "run", expected):
                 raise AssertionError(f"differs from the unbroken run in {', '.join(different)}")
         except Exception as error:
             failures += 1
             print(f"FAILED {trial}: {error!r}\n  {kills}", flush=True)
-    print(
-        harness.table(
-            ["killed, during", "times"], [[", ".join(filter(None, key)), tally[key]] for key in sorted(tally)]
-        )
-    )
+    rows = [[", ".join(filter(None, key)), tally[key]] for key in sorted(tally)]
+    print(harness.table(["killed, during", "times"], rows))
     print(f"{_kills(tally)} kills in {runs} runs with workers: {workers}; {runs - failures} ended with the same bits")
-    return failures == 0
+    return failures == 0 and _kills(tally) >= arguments.kills
 
 
 def _kills(tally: Tally) -> int:
     return tally.total() - tally["", DAMAGED]
+
+
+@contextmanager
+def ray_cluster() -> Iterator[str]:
+    """On loopback, and outliving the drivers: the next one starts while the last one's workers may still be there."""
+    cluster = Embedded(ClusterConfig(workers=3, device="cpu"))
+    try:
+        loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": LOOPBACK}
+        os.environ.update({**cluster.environment, **loopback, "RAY_USAGE_STATS_ENABLED": "0"})
+        yield cluster.ready()["address"]
+    finally:
+        cluster.stop()
 
 
 def main() -> None:
@@ -129,24 +153,22 @@ def main() -> None:
     parser.add_argument("--ray", action="store_true", help="3 workers on Ray; each kill costs a restart")
     parser.add_argument("--kills", type=int, help="default: 200, or 20 with --ray")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--folder", type=Path, help="keep the runs here, and use an unbroken run that it has")
+    parser.add_argument("--folder", type=Path, help="keep the runs here, and go on with those that it has")
     arguments = parser.parse_args()
     arguments.kills = (20 if arguments.ray else 200) if arguments.kills is None else arguments.kills
     folder = (arguments.folder or Path(tempfile.mkdtemp(prefix="raytrain-faults-"))).resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    write_data(folder)
+    if not (folder / "valid.parquet").exists():
+        write_data(folder)
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     for name in _PRELOADED:
         importlib.import_module(name)
     if arguments.ray:
-        from benchmarks import fault_cluster
-
-        plans = itertools.islice(itertools.cycle(fault_cluster.PLANS), arguments.seed * arguments.kills, None)
-        with fault_cluster.started() as address:
-            same = campaign(folder, {"workers": 3, "address": address}, fault_cluster.spawned, plans, arguments)
+        with ray_cluster() as address:
+            same = campaign(folder, {"workers": 3, "address": address}, itertools.cycle(ON_RAY), arguments)
     else:
         plans = itertools.cycle(("driver", moment) for moment in (*MOMENTS, TIMED))
-        same = campaign(folder, {"workers": 0}, forked, plans, arguments)
+        same = campaign(folder, {"workers": 0}, plans, arguments)
     if same and not arguments.folder:
         shutil.rmtree(folder)
     sys.exit(0 if same else 1)

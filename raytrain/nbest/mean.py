@@ -152,7 +152,7 @@ def _double(tensor: torch.Tensor) -> torch.dtype:
 def _axes(tensor: torch.Tensor) -> list[int]:
     """From the outermost in memory to the innermost."""
     axes = list(range(tensor.dim()))
-    return axes if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride(axis))
+    return axes if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride()[axis])
 
 
 def _like(tensor: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
