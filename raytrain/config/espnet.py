@@ -54,7 +54,7 @@ def _sort_other_keys(file: Translation) -> list[str]:
     for key in options:
         if not isinstance(key, str) or "." in key:
             file.refuse(key, "unknown key; write dotted keys as nested sections")
-        if near := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.86):
+        if near := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.88):
             file.refuse(key, f"unknown key; did you mean '{near[0]}'? If it is the task's own, put it under options")
         file.set("options", {key: file.values[key]}, key)
     if options:

@@ -26,7 +26,8 @@ LEFT_OUT = """allow_multi_rates allow_variable_data_keys adapter adapter_conf ba
     print_config required save_strategy shuffle_within_batch sort_batch sort_in_batch train_shape_file
     unused_parameters use_matplotlib use_tf32 use_wandb valid_batch_bins valid_batch_size valid_batch_type
     valid_max_cache_size valid_shape_file version wandb_entity wandb_id wandb_model_log_interval wandb_name
-    wandb_project write_collected_feats""".split()  # noqa: SIM905
+    wandb_project write_collected_feats category_upsampling_factor dataset_scaling_factor dataset_upsampling_factor
+    max_batch_size min_batch_size upsampling_factor""".split()  # noqa: SIM905
 
 # What would change the result: the value that turns each off, and what to do where it is on.
 ONLY_OFF: dict[str, tuple[Any, str]] = {
