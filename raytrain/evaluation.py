@@ -70,12 +70,12 @@ def evaluate(
     weights: Where | None = None,
     data: Any = None,
     *,
-    task: type[Task] | None = None,
+    task: type[Task] | str | None = None,
     show: Show = show_nothing,
 ) -> dict[str, float]:
     """Score `weights` (default: the first criterion's average) on `data` (default: the run's validation set).
 
-    `task` is needed only for a class that config.yaml cannot name, such as one defined in a notebook.
+    `task` is needed only where config.yaml cannot lead to the class: it has moved, or is defined in a notebook.
 
     >>> evaluate("exp/digits", data="new_recordings")
     {'loss': 0.05, 'acc': 0.98}
@@ -94,12 +94,16 @@ def evaluate(
     return Scorer(config, own_task, split, _device(config), workers, show)(state)
 
 
-def load_run(run: Where, task: type[Task] | None = None) -> tuple[Config, Task, RunFolder]:
+def load_run(run: Where, task: type[Task] | str | None = None) -> tuple[Config, Task, RunFolder]:
     folder = RunFolder(run)
     if not folder.root.exists():
         raise InputError(f"run '{folder.root.name}' not found (looked in {folder.root.parent})")
     folder.read_config()  # refuses a folder that is not a run
-    config = Config.load(str(folder.root / "config.yaml"), {"task": task} if task else {})
+    result = folder.read_result() or {}
+    if "trials" in result and not result.get("weights"):
+        raise InputError(f"{folder.root} is a sweep that has no winner yet; name the folder of one of its trials")
+    name = "best.yaml" if "trials" in result else "config.yaml"  # a sweep stands for its winner
+    config = Config.load(str(folder.root / name), {"task": task} if task else {})
     return config, build_task(config), folder
 
 

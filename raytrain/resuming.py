@@ -22,6 +22,7 @@ _FREE = (
     "report",
     "data.cache",
     "data.allow_commands",
+    "data.varying_lengths",
     "checkpoint.keep",
     "checkpoint.every_steps",
     "checkpoint.every_seconds",
@@ -34,7 +35,9 @@ _ABSENT = "absent"
 
 def check_resume(old: Config, new: Config, about: Mapping[str, Any], task: Task, data: Data) -> None:
     """Refuse to go on from the checkpoint that `about` describes if that would not give an unbroken run's result."""
-    before, now = _settings(old), _settings(new)
+    before, now = settings(old), settings(new)
+    if ":" not in str(new.task):  # a registered name is stored as its class
+        now["task"] = type(task).__qualname__
     filled = old.train.scheduler and length_key(old.train.scheduler)
     changes = [
         f"{key}: was {before.get(key, _ABSENT)}, is {now.get(key, _ABSENT)}"
@@ -72,7 +75,7 @@ def _check_length(new: Config, about: Mapping[str, Any], task: Task) -> None:
         )
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def settings(config: Config) -> dict[str, Any]:
     """What decides a run's result, by dotted key. Files are named without their folders, so that a run can move."""
     values = config.to_dict()
     values["task"] = values["task"].rpartition(":")[2]

@@ -46,7 +46,7 @@ class Task:
         The loss and each stat are means over `weight` units, by default the rows. This default calls the model with
         the fields that its `forward` takes.
         """
-        named, required, takes_any = _parameters(type(model).forward)
+        named, required, takes_any = _parameters(type(getattr(model, "_orig_mod", model)).forward)
         if missing := [name for name in required if name not in batch]:
             raise InputError(
                 f"{type(model).__name__}.forward needs '{missing[0]}', but a batch holds {', '.join(batch)}; "

@@ -75,3 +75,19 @@ def test_in_process_training_never_imports_ray_and_a_signal_exits_with_its_numbe
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (143, "False\n")
     assert "to resume" in done.stderr
+
+
+def test_a_bug_in_the_model_shows_the_users_frames_and_exits_1(run):
+    status, _, err = run("train toy.yaml -o options.hiden=3")
+    assert status == 1
+    assert "toy.py" in err
+    assert "unexpected keyword argument 'hiden'" in err
+    assert "loop.py" not in err
+
+
+def test_a_run_whose_task_file_has_moved_is_evaluated_with_task(run, tmp_path):
+    (tmp_path / "first.py").write_text("from tests.toy import Toy")
+    assert run("train toy.yaml -o task=first.py:Toy")[0] == 0
+    (tmp_path / "first.py").rename(tmp_path / "second.py")
+    assert "'first.py' not found" in run("evaluate run")[2]
+    assert json.loads(run("evaluate run --task second.py:Toy")[1])["acc"] > 0.9

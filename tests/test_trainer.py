@@ -230,3 +230,14 @@ def test_the_seed_decides_the_run(tmp_path):
     runs = [fit(toy_config(tmp_path / str(at), {"task": Toy, "seed": seed})) for at, seed in enumerate((0, 0, 1))]
     assert same_bits(final_weights(runs[0]), final_weights(runs[1]))
     assert not same_bits(final_weights(runs[0]), final_weights(runs[2]))
+
+
+class Registered(Toy, name="registered-toy"):
+    pass
+
+
+def test_a_registered_name_is_stored_as_its_class_and_still_resumes(tmp_path):
+    config = toy_config(tmp_path, task="registered-toy")
+    interrupt(config, 3)
+    assert RunFolder(config.output).read_config()["task"].endswith("test_trainer:Registered")
+    assert len(fit(config).history) == 3

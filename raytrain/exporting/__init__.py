@@ -42,7 +42,7 @@ def export(
     out: Where | None = None,
     *,
     data: Where | None = None,
-    task: type[Task] | None = None,
+    task: type[Task] | str | None = None,
     show: Show = show_nothing,
 ) -> str:
     """Write `weights` (default: the first criterion's average) in `format`, and return the file's path.

@@ -52,8 +52,8 @@ class Buffers:
             return
         with torch.no_grad():
             for now, before in zip(pieces(self._current(), 1 << 26), pieces(self._kept, 1 << 26), strict=True):
-                flat = torch.where(keep, *(torch.cat([each.reshape(-1) for each in side]) for side in (now, before)))
-                parts = flat.split([buffer.numel() for buffer in now])
+                new, old = (torch.cat([each.reshape(-1) for each in side]) for side in (now, before))
+                parts = torch.where(keep, new, old).split([buffer.numel() for buffer in now])
                 torch._foreach_copy_(now, [part.view(buffer.shape) for part, buffer in zip(parts, now, strict=True)])
 
     def follow_main(self, team: Team, statistics: bool) -> None:

@@ -61,7 +61,7 @@ class ExactSum(Strategy):
         with self.team.meeting():
             total = self._shared_sum(root, own, owners) or self._empty_sum()
         self.team.copy_from_main(total)
-        multiply(total[:-1], (batch.rows / total[-1]).float())
+        multiply(total[:-1], batch.rows / total[-1])
         ids = {id(parameter) for parameter, flag in zip(self.parameters, self.team.any(used), strict=True) if flag}
         for bucket, flat in zip(self._buckets, total[:-1], strict=True):
             bucket.flat.copy_(flat)

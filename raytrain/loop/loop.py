@@ -9,6 +9,7 @@ from raytrain.data.feed import Feed
 from raytrain.display import Line, Show, show_nothing
 from raytrain.errors import RunError
 from raytrain.loop.course import BETWEEN_EPOCHS, TRAIN, Course, is_last
+from raytrain.loop.hook import Leave
 from raytrain.loop.hook_list import HookList, by_name
 from raytrain.loop.job import Job
 from raytrain.loop.meter import Meter
@@ -76,11 +77,13 @@ class Loop:
         run = self.run
         try:
             self.start(checkpoint)
-            while not run.cursor.finished(run.config.train):
+            while not (run.cursor.finished(run.config.train) or run.interrupted):
                 self.epoch()
-            run.interrupted = False  # a signal after the last step comes too late to matter
+            run.interrupted = not run.cursor.finished(run.config.train)
         except _Pause:
             self.state.save()
+        except Leave:
+            run.interrupted = True
         except BaseException as error:
             run.exception = error
             self.hooks.call("on_exception")
@@ -128,7 +131,7 @@ class Loop:
                 cursor.enter("valid")
                 run.model.eval()
                 self.stage("before_val_epoch")
-        if cursor.phase != TRAIN:
+        if cursor.phase in self.course.valid_phases:
             self.validate()
         self.end_epoch()
 
@@ -205,6 +208,8 @@ class Loop:
             self.state.save(epoch_weights=True)
         else:
             line["saved"] = False
+            if run.interrupted:
+                raise _Pause
 
     def stage(self, name: str) -> None:
         """Call a stage's hooks, with a random state that a resume would give them too."""
@@ -226,7 +231,7 @@ class Loop:
 
     def check_skipped(self) -> None:
         run, cursor = self.run, self.run.cursor
-        if run.metrics["skipped"] < cursor.position:
+        if run.metrics["skipped"] < max(cursor.position, 1):
             return
         if self.update.scale_is_settling and not is_last(run.config.train, cursor.epoch, cursor.step):
             if run.is_main:

@@ -44,6 +44,8 @@ def read_outputs(result: Any, rows: int) -> Outputs:
     number = rows if weight is None else scalar(weight)
     if number is None:
         raise InputError(f"the weight after the stats must be one number, not {_describe(weight)}")
+    if isinstance(number, Tensor) and loss.dtype is torch.float64:
+        number = number.double()  # dividing a count by the rows would round it to single precision
     return Outputs(loss.reshape(()) if loss.ndim else loss, stats or {}, number)
 
 

@@ -73,7 +73,7 @@ class Shards(Strategy):
             outputs = forward(part)
             self.backward(outputs.loss * (outputs.weight / batch.rows))
             weight = weight + outputs.weight
-        total = torch.zeros((), device=self.team.device) + weight
+        total = torch.zeros((), dtype=torch.float64, device=self.team.device) + weight
         with self.team.meeting():
             dist.all_reduce(total)
         multiply(self.gradients(), batch.rows * self.team.world_size / total)  # FSDP2 has divided by the workers
@@ -83,7 +83,7 @@ class Shards(Strategy):
         return [each.to_local() if isinstance(each, DTensor) else each for each in super().gradients()]
 
     def norm(self, gradients: list[Tensor]) -> Tensor:
-        square = super().norm([gradient for gradient in gradients if gradient.numel()]).float().square()
+        square = super().norm([gradient for gradient in gradients if gradient.numel()]).double().square()
         with self.team.meeting():
             dist.all_reduce(square)
         return square.sqrt()

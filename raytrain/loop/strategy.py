@@ -33,7 +33,8 @@ class Strategy:
         self.buffers = Buffers(model)
         self.parameters: list[Tensor] = []
         self.loss_scale: Tensor | None = None
-        team.copy_from_main([*model.parameters(), *model.buffers()])
+        team.copy_from_main(list(model.parameters()))
+        self.buffers.follow_main(team, statistics=True)
 
     def begin_epoch(self) -> None:
         """Hooks may have frozen or thawed parameters."""
@@ -59,7 +60,7 @@ class Strategy:
             return
         weight = sum(self.add_gradient(forward(part), batch.rows) for part in parts)
         if isinstance(weight, Tensor) or weight != batch.rows:
-            multiply(self.gradients(), batch.rows / torch.as_tensor(weight))
+            multiply(self.gradients(), batch.rows / torch.as_tensor(weight, dtype=torch.float64))
 
     def add_gradient(self, outputs: Outputs, rows: int) -> Scalar:
         """Add one micro-batch's share to the gradients, and return its weight."""
@@ -102,4 +103,5 @@ class Strategy:
 
 def multiply(tensors: Sequence[Tensor], factor: Tensor) -> None:
     if tensors:
-        torch._foreach_mul_(list(tensors), factor.to(tensors[0].device, non_blocking=True))
+        dtype = torch.promote_types(tensors[0].dtype.to_real(), torch.float32)
+        torch._foreach_mul_(list(tensors), factor.to(tensors[0].device, dtype, non_blocking=True))
