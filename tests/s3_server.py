@@ -18,6 +18,7 @@ from raytrain.files import Location
 BUCKET, REGION = "raytrain", "us-east-1"
 ACCESS_KEY, SECRET_KEY = "testkey", "testsecret"
 START_SECONDS = 120
+_PARTS = ("master", "volume", "filer", "s3")
 # With keys and a region given, no client has a reason to ask a cloud's metadata address; the last line makes sure.
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": ACCESS_KEY,
@@ -46,13 +47,16 @@ def find_weed():
 
 @contextlib.contextmanager
 def start_s3(folder, host="127.0.0.1"):
-    """Run a server that keeps its data in `folder` and listens only on `host`, an address of this network namespace."""
+    """Run a server that keeps its data in `folder` and listens only on `host`, an address of this network namespace.
+
+    The server holds back the next write until it is about 15 s old.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
     identity = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    names = [f"{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")]
     ports = dict(zip(names, _free_ports(host, len(names)), strict=True))
     options = ports | {
         "dir": folder,
@@ -78,6 +82,8 @@ def start_s3(folder, host="127.0.0.1"):
     finally:
         process.kill()
         process.wait()
+        for part in _PARTS:  # it has no option to put these elsewhere
+            Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock").unlink(missing_ok=True)
 
 
 def _free_ports(host, count):

@@ -46,7 +46,7 @@ def stamp_all(paths: pa.Array) -> str:
 
 
 class Built(NamedTuple):
-    index: Location
+    index_file: Location
     watched: Location | None = None  # a table of the paths whose stamp the index holds
     inputs: Mapping[str, str] = {}  # digests that must be the same for the entry to hold
 

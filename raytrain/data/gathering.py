@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ class Wanted(NamedTuple):
         order = np.argsort(keys, kind="stable")
         keys, (rows, records, starts, counts) = keys[order], (each[order] for each in self)
         edges = [0, *(np.flatnonzero(np.diff(keys)) + 1).tolist(), len(keys)]
-        for first, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        for first, stop in pairwise(edges):
             yield (
                 int(keys[first]),
                 Wanted(rows[first:stop], records[first:stop], starts[first:stop], counts[first:stop]),

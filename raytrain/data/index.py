@@ -43,7 +43,7 @@ def open_corpus(
     work = Work(source, cache / f"index-{key_of(origin.key, options, settings)}", parallel_map, show, *settings)
     if origin.key is None:
         with writing(work.folder, show):
-            index_file = _build(origin, work).index
+            index_file = _build(origin, work).index_file
     else:
         index_file = cached(work.folder, lambda: _build(origin, work), show)
     corpus = Corpus.load(origin.name, index_file)

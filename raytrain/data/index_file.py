@@ -63,7 +63,7 @@ def write_index(folder: Location, table: pa.Table, about: dict[str, Any]) -> Loc
     return write_named_by_content(folder, "index", serialise(table))
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=256)
 def load_index(location: Location) -> Index:
     try:
         source = pa.memory_map(location.path) if location.is_local else pa.py_buffer(location.read_bytes())

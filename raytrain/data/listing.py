@@ -11,6 +11,7 @@ import json
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -125,14 +126,21 @@ def describe(plain: dict[str, Any], sequences: dict[str, Ragged], lines: Any, fi
         columns["id" if name == id_name else f"value:{name}"] = values
     for name, ragged in sequences.items():
         values = np.ascontiguousarray(ragged.values)
-        spans = zip(ragged.offsets.tolist(), ragged.lengths.tolist(), strict=True)
         columns[f"length:{name}"] = pa.array(ragged.lengths)
-        columns[f"digest:{name}"] = pa.array([zlib.crc32(values[at : at + n]) for at, n in spans], pa.uint32())
+        columns[f"digest:{name}"] = pa.array(_checksums(values, ragged.lengths))
         columns[f"form:{name}"] = repeated(form_of(values.dtype, values.shape[1:]), ragged.lengths > 0)
         if ragged.bad.any():
             problem = f"'{name}' is missing, or its frames differ in size from the rest"
             columns[f"problem:{name}"] = repeated(problem, ragged.bad).cast(TEXT)
     return columns
+
+
+def _checksums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    content = values.reshape(-1).view(np.uint8).data
+    stops = (np.cumsum(lengths) * values[:1].nbytes).tolist()
+    return np.fromiter(
+        (zlib.crc32(content[start:stop]) for start, stop in pairwise([0, *stops])), np.uint32, len(stops)
+    )
 
 
 def stored(folder: Location, plain: dict[str, Any], sequences: dict[str, Ragged], lines: Any, file: int = 0) -> Part:

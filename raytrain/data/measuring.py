@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain.data.headers import AUDIO_SUFFIXES, UNREADABLE_SUFFIXES, Header, read_header, split_offset
-from raytrain.data.listing import TEXT, Listing, Work, form_of
+from raytrain.data.listing import TEXT, Listing, Work, form_of, repeated
 from raytrain.data.media import resampled_length
 from raytrain.data.parallel import overlapped
 from raytrain.data.ragged import is_number
@@ -48,7 +49,7 @@ def resolve_paths(listing: Listing, work: Work) -> None:
         edges = (
             [0, *(np.flatnonzero(np.diff(files)) + 1).tolist(), len(files)] if not listing.roots else [0, len(files)]
         )
-        for first, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        for first, stop in pairwise(edges):
             encoded = entries[first:stop].fill_null("").dictionary_encode()
             names, roots = encoded.dictionary.to_pylist(), _roots(listing, work, files[first], name)
             root = roots[0] if len(roots) == 1 else _root_of(names, roots) or roots[0]
@@ -123,7 +124,7 @@ def cut_clips(listing: Listing, work: Work) -> None:
         if work.sample_rate:
             lengths = np.where(rates > 0, resampled_length(frames, np.maximum(rates, 1), work.sample_rate), frames)
         if work.source.mono and rates.any():
-            listing.columns[f"form:{name}"] = pa.array(np.where(frames > 0, form_of("float32", ()), None), TEXT)
+            listing.columns[f"form:{name}"] = repeated(form_of("float32", ()), frames > 0)
         for kind, values in (("start", starts), ("frames", frames), ("length", lengths)):
             listing.columns[f"{kind}:{name}"] = pa.array(values)
 
@@ -170,7 +171,9 @@ def _times(listing: Listing, name: str) -> tuple[np.ndarray, np.ndarray] | None:
                 [float(text) if text and not bad else None for text, bad in zip(texts, wrong, strict=True)]
             )
         times[key] = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    return times["offset"], np.where(times["duration"] == 0, np.nan, np.nan_to_num(times["offset"]) + times["duration"])
+    return times["offset"], np.where(
+        times["duration"] == 0, np.nan, np.nan_to_num(times["offset"], posinf=np.inf) + times["duration"]
+    )
 
 
 def _segments(
@@ -178,7 +181,7 @@ def _segments(
 ) -> tuple[np.ndarray, np.ndarray]:
     seconds = frames / np.maximum(rates, 1)
     whole = np.isnan(end) | (np.isnan(begin) & (np.abs(end - seconds) <= ROUNDING_SECONDS))
-    begin, end = np.nan_to_num(begin), np.where(whole, seconds, end)
+    begin, end = np.nan_to_num(begin, posinf=np.inf), np.where(whole, seconds, end)
     starts, stops = (np.rint(np.clip(each, 0, seconds) * rates).astype(np.int64) for each in (begin, end))
     listing.blame(
         name,

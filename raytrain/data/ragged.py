@@ -82,10 +82,10 @@ def copy_chunks(
     row_bytes = max(1, out[0].nbytes)
     singly = (begins + width > len(values)) | (row_bytes >= WIDE_BYTES or len(rows) < 16)
     for row, begin, count in zip(rows[singly].tolist(), begins[singly].tolist(), counts[singly].tolist(), strict=True):
-        if scale == 1.0:
-            out[row, :count] = values[begin : begin + count]
-        else:
-            np.multiply(values[begin : begin + count], factor, out=out[row, :count])
+        target = out[row, :count]
+        target[...] = values[begin : begin + count]
+        if scale != 1.0:
+            target *= factor  # while it is in the cache; a multiply that also converts is slower
     if singly.all():
         return
     rows, begins = rows[~singly], begins[~singly]

@@ -33,7 +33,7 @@ def read_group(group: Group, columns: list[str] | None = None) -> pa.Table:
     if kind == "parquet":
         import pyarrow.parquet as pq
 
-        with _open(group.path) as file:
+        with _open(group.path, mapped=False) as file:
             return pq.ParquetFile(file, metadata=footer).read_row_group(group.number, columns, use_threads=False)
     if kind == "file":
         table = pa.Table.from_batches([pa.ipc.open_file(_open(group.path)).get_batch(group.number)])
@@ -60,9 +60,9 @@ def file_bytes(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.flatten()[column.type.get_field_index("bytes")] if pa.types.is_struct(column.type) else column
 
 
-def _open(path: str) -> pa.NativeFile:
+def _open(path: str, mapped: bool = True) -> pa.NativeFile:
     location = Location.of(path)
-    return pa.memory_map(location.path) if location.is_local else location.open()
+    return (pa.memory_map if mapped else pa.OSFile)(location.path) if location.is_local else location.open()
 
 
 def _stream(path: str, stamp: str) -> pa.Table:

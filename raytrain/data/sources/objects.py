@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -53,17 +54,15 @@ def _store(folder: Location, table: pa.Table) -> Part:
     return list_table(table, folder, group=group, root=Location.of("."))
 
 
-def _list_ray_dataset(dataset: Any, work: Work) -> list[Part]:
+def _list_ray_dataset(data: Any, work: Work) -> list[Part]:
     """Ray's tasks write the shards, and only their descriptions come here."""
-    import pickle
-
     folder = work.folder
 
     def write_shard(table: pa.Table) -> pa.Table:
         parts = [pickle.dumps(_store(folder, table))] if table.num_rows else []
         return pa.table({"part": pa.array(parts, pa.large_binary())})
 
-    described = dataset.map_batches(write_shard, batch_size=None, batch_format="pyarrow")
+    described = data.map_batches(write_shard, batch_size=None, batch_format="pyarrow")
     options = described.context.execution_options
     ordered, options.preserve_order = options.preserve_order, True  # a resume must see the records in the same order
     try:
@@ -73,15 +72,23 @@ def _list_ray_dataset(dataset: Any, work: Work) -> list[Part]:
         options.preserve_order = ordered
 
 
-def _list_map_style(dataset: Any, work: Work) -> list[Part]:
-    size = len(dataset)
+def _list_map_style(data: Any, work: Work) -> list[Part]:
+    size = len(data)
     step = max(RECORDS_PER_JOB, min(size // 1024, 4096))
     jobs = [range(first, min(first + step, size)) for first in range(0, size, step)]
-    return work.map(partial(_store_items, dataset, work.folder), jobs, "packing")
+    return work.map(partial(_store_items, data, work.folder), jobs, "packing")
 
 
 def _store_items(dataset: Any, folder: Location, numbers: range) -> Part:
-    return stored(folder, *to_columns([_as_record(dataset[number]) for number in numbers]), np.array(numbers))
+    records = [dict(_as_record(dataset[number])) for number in numbers]
+    rates: dict[str, list[int]] = {}
+    for at, record in enumerate(records):
+        for name, value in record.items():
+            if isinstance(value, Mapping) and {"array", "sampling_rate"} <= value.keys():  # Hugging Face's audio
+                record[name] = value["array"]
+                rates.setdefault(f"rate:{name}", [0] * len(records))[at] = int(value["sampling_rate"])
+    part = stored(folder, *to_columns(records), np.array(numbers))
+    return Part(part.columns | {column: pa.array(values) for column, values in rates.items()}, part.shard)
 
 
 def _as_record(item: Any) -> Mapping[str, Any]:

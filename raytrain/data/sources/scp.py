@@ -37,7 +37,7 @@ class Scp:
     def start(self, work: Work) -> Listing:
         """A listing with a record for each of this table's lines that the source's `ids` take."""
         columns = {"id": self.ids, "file": pa.array(np.zeros(len(self.ids), np.int32)), "line": self.lines}
-        listing = Listing(columns, [self.path], "line", roots=_roots(self.path))
+        listing = Listing(columns, [self.path], "line", roots=_roots(self.path), final=True)
         if work.source.ids:  # here already, so that no command runs for the others
             search = re.compile(work.source.ids).search
             wanted = np.array([search(name) is not None for name in self.ids.to_pylist()], bool)

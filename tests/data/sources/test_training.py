@@ -108,7 +108,7 @@ def train(source, output, task=ById, **data):
         "task": task,
         "output": str(output),
         "data": {"train": source, "batch_size": 4, "chunk": {"length": WIDTH}, **data},
-        "train": {"epochs": 1},
+        "train": {"epochs": 1, "threads": 1},
         "cluster": {"workers": 0, "device": "cpu"},
         "report": False,
     }
@@ -184,9 +184,11 @@ def test_from_python(expected, tmp_path, make):
     assert same_bits(train({"path": make()}, tmp_path), expected)
 
 
-def test_tuples_of_a_dataset_are_input_and_target():
+def test_items_of_a_dataset_may_be_pairs_or_hold_decoded_audio():
     dataset = torch.utils.data.TensorDataset(torch.arange(6.0).reshape(2, 3), torch.tensor([4, 5]))
     assert contents(opened(dataset)) == {"id": ["0", "1"], "input": [[0, 1, 2], [3, 4, 5]], "target": [4, 5]}
+    decoded = opened({"path": [{"audio": {"array": signal(80), "sampling_rate": 8000}}]}, sample_rate=16000)
+    assert decoded.lengths("audio").tolist() == [160]
     assert "is not a source" in refusal(iter([1]))
 
 
