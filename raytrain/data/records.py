@@ -64,7 +64,7 @@ def _holds_objects(value: Any) -> bool:
 def _plain_column(values: list[Any]) -> pa.Array:
     try:
         return pa.array(values)
-    except (pa.ArrowException, OverflowError, TypeError):
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeEncodeError):
         texts = [
             v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False, default=str) for v in values
         ]

@@ -38,7 +38,7 @@ def decimal_marks(values: pa.Array) -> set[str]:
     return {mark for mark in ".," if _all_match(filled, _number(mark))} if filled.null_count < len(filled) else set()
 
 
-def first_ambiguous(values: pa.Array, marks: str) -> int:
+def first_with(values: pa.Array, marks: str) -> int:
     """The first cell with one of these marks, or -1."""
     return pc.index(pc.match_substring_regex(values, f"[{marks}]"), True).as_py()
 
@@ -66,6 +66,11 @@ def as_lists(values: pa.Array) -> list[Any] | None:
         return [json.loads(cell) if cell else None for cell in values.to_pylist()]
     except (ValueError, RecursionError):
         return None
+
+
+def mixes_marks(values: pa.Array) -> bool:
+    """Of a column that is not numbers by either decimal mark."""
+    return not _all_match(values, _BLANK) and _all_match(values, f"{_BLANK}|{_number('.')}|{_number(',')}")
 
 
 def odd_one_out(values: pa.Array) -> int:

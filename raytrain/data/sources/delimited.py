@@ -173,7 +173,7 @@ def _give_types(listing: Listing, work: Work) -> None:
         if len(marks[name]) == 2:  # whole numbers, or only the likes of 1,234 and 1.234
             decimal = source.decimal or ("," if certain == {","} else ".")
             doubtful = "." if decimal == "," else "," if certain != {"."} else ""
-            if not source.decimal and doubtful and (row := cells.first_ambiguous(values, doubtful)) >= 0:
+            if not source.decimal and doubtful and (row := cells.first_with(values, doubtful)) >= 0:
                 raise InputError(
                     f"{where(name, row)} may have decimals or be in the thousands; "
                     "give this source decimal: ',' or decimal: '.'"
@@ -185,6 +185,11 @@ def _give_types(listing: Listing, work: Work) -> None:
             listing.columns[f"value:{name}"] = booleans
         elif (found := cells.as_lists(values)) is not None:
             lists[name] = found
+        elif cells.mixes_marks(values):
+            row = max(cells.first_with(values, mark) for mark in ".,")
+            listing.notes.append(
+                f"{where(name, row)} has another decimal mark than those above, so they arrive as text"
+            )
         elif (row := cells.odd_one_out(values)) >= 0:
             listing.notes.append(f"{where(name, row)} is not a number, so the whole column arrives as text")
     if lists:

@@ -80,6 +80,12 @@ def test_a_typo_or_a_blank_among_numbers_is_pointed_out_also_from_the_cache(tmp_
         assert "'b' is blank in" in blank and "line 4" in blank
 
 
+def test_two_decimal_marks_in_a_column_are_pointed_out(tmp_path):
+    events = []
+    opened(write(tmp_path / "m.csv", "id;y\na;1,5\nb;2.5\n"), show=events.append)
+    assert "line 3 (id 'b'): y '2.5' has another decimal mark" in events[-1].text
+
+
 def test_a_number_that_reads_two_ways_is_refused_until_the_config_says_which(tmp_path):
     text = "id;size\na;1,234\nb;12\n"
     assert "line 2 (id 'a'): size '1,234' may have decimals" in refusal(write(tmp_path / "m.csv", text))

@@ -51,6 +51,10 @@ def test_values_of_mixed_types_and_lists_arrive_as_users_expect(tmp_path, monkey
     assert (corpus.fields["tokens"].dtype, corpus.fields["x"].dtype) == (np.int64, np.float32)
 
 
+def test_half_a_character_in_a_text_is_replaced(tmp_path):
+    assert column(opened(manifest(tmp_path / "m.jsonl", {"text": "a\ud83d"})), "text") == ["a?"]
+
+
 def test_one_document_of_records_reads_like_lines(tmp_path):
     records = [{"id": "a", "x": [1, 2]}, {"id": "b", "x": [3]}]
     expected = contents(opened(manifest(tmp_path / "m.jsonl", *records)))
