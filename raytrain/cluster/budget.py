@@ -79,13 +79,16 @@ def runs_fitting(needs: Needs, nodes: Sequence[Resources], driver_cpus: float = 
     return min(cpus, workers_fitting(needs.worker, nodes) // needs.max_workers)
 
 
-def plan_reading(needs: Needs, workers: int, nodes: Sequence[Resources], spare_cpus: float) -> Reading:
+def plan_reading(
+    needs: Needs, workers: int, nodes: Sequence[Resources], spare_cpus: float, growing: bool = False
+) -> Reading:
     """Share out the CPUs that the workers leave: a task that asked for more would wait for ever.
 
     A reservation only steers tasks to other nodes, so with a single node they make none and nothing can starve them.
+    On a cluster that is `growing`, tasks queue for whole CPUs, which is what makes an autoscaler add some.
     """
-    spare = max(0.0, spare_cpus) if len(nodes) > 1 else 0
-    cpus = min(1.0, math.floor(100 * spare / (workers * needs.data_tasks)) / 100)
+    spare = max(0.0, spare_cpus) if len(nodes) > 1 or growing else 0
+    cpus = 1.0 if growing and spare >= 1 else min(1.0, math.floor(100 * spare / (workers * needs.data_tasks)) / 100)
     # A run's part of the object store is its part of the CPUs; it fills half of that at most.
     demand = needs.total(workers)["CPU"]
     crowding = max(1.0, demand / max(summed(nodes).get("CPU", 0), 1))

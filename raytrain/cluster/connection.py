@@ -21,6 +21,7 @@ from raytrain.errors import InputError
 TRAIN_SETTINGS = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # prints reach the driver as they were written
+    "RAY_TRAIN_ENABLE_WORKER_STRUCTURED_LOGGING": "0",  # and `logging` is the user's to set up
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drained nodes, without another process
 }
 

@@ -45,7 +45,12 @@ class Nodes:
     @property
     def spread(self) -> bool:
         """Whether other machines take part, or may."""
-        return len(self.live) > 1 or len(self.possible) > 1
+        return len(self.live) > 1 or self.growing
+
+    @property
+    def growing(self) -> bool:
+        """Whether an autoscaler may add nodes."""
+        return len(self.possible) > len(self.live)
 
     def needs(self, config: ClusterConfig) -> Needs:
         """`auto` means the GPUs that are up, or where none is, those of one node that the autoscaler can start."""

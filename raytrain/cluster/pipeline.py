@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from ray.data.block import BlockMetadata
 from raytrain.cluster.budget import Reading
 from raytrain.cluster.failures import Failure
 from raytrain.cluster.internals.data import UNBLOCKED_TASKS, limit_run_ahead
+from raytrain.cluster.logs import chatter_to
 from raytrain.cluster.messages import prints_to
 from raytrain.cluster.shipping import Parcel
 
@@ -94,7 +96,7 @@ class _Tasks(Datasource):
 def _rows_of(work: Work) -> Iterator[pa.Table]:
     printed: list[Any] = []
     try:
-        with prints_to(printed.append):
+        with chatter_to(partial(print, file=sys.stderr)), prints_to(printed.append):
             for value in work():
                 row = _to_row([*printed, value])
                 printed.clear()

@@ -12,22 +12,25 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from raytrain.cluster.devices import local_device
 from raytrain.cluster.embedded import Embedded
+from raytrain.cluster.failures import first_line
 from raytrain.cluster.logs import RayLog, chatter_to
 from raytrain.cluster.preflight import Sights, check_output, marker_in
+from raytrain.cluster.retries import Retries
 from raytrain.display import Show, show_nothing
-from raytrain.errors import InputError
+from raytrain.errors import RunError
 from raytrain.files import Location
 
 if TYPE_CHECKING:
     import torch
 
     from raytrain.cluster.budget import Needs, Resources
-    from raytrain.cluster.training import Retries
     from raytrain.config import Config
     from raytrain.loop.job import Job
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+NEW_NODE_SECONDS = 600.0
 
 _early: list[Embedded] = []
 
@@ -158,29 +161,39 @@ class Cluster:
     def train(self, job: Job, interrupted: Callable[[], bool] = lambda: False) -> None:
         """Run the job on Ray Train until it ends, or until `interrupted()` and the save that follows."""
         self.join()
+        from ray.exceptions import RayError
+
         from raytrain.cluster.training import train
 
-        train(job, interrupted, self._show, self._log, self._cores)
+        try:
+            train(job, interrupted, self._show, self._log, self._cores)
+        except RayError as error:
+            self._log.write(str(error))
+            raise RunError(
+                f"Ray itself failed ({first_line(error)}); its account is in {self._log.location}. "
+                "The same command goes on from the last checkpoint"
+            ) from None
 
     def call(self, fn: Callable[[torch.device], T]) -> T:
         """`fn` of a device like the workers': in this process if it has one, else in a task that reserves one."""
         if self.embedded or self._config.workers == 0 or self._config.device == "cpu":
             return fn(local_device(self._config))
+        own = local_device(self._config.model_copy(update={"device": "auto"}))
+        if own.type == "cuda" and self._config.device_kind in ("auto", "gpu"):
+            return fn(own)
         self.join()
-        from raytrain.cluster.nodes import Nodes
+        from raytrain.cluster.nodes import Nodes, wait_for_room
         from raytrain.cluster.tasks import call_on_worker
 
         nodes = Nodes.now()
-        needs = nodes.needs(self._config)
-        if needs.device == "cpu":
-            return fn(local_device(self._config.model_copy(update={"device": "cpu"})))
+        needs = replace(nodes.needs(self._config), min_workers=1, max_workers=1)
+        if needs.device == "cpu" or not (nodes.room(needs) or nodes.growing):
+            return fn(own)
         try:
-            nodes.refuse_if_too_small(replace(needs, min_workers=1))
-        except InputError:  # the nodes that trained have gone for good
-            return fn(local_device(self._config.model_copy(update={"device": "auto"})))
+            wait_for_room(needs, NEW_NODE_SECONDS if nodes.growing else 0, self._show, lambda: False)
+        except RunError:  # slow scores are better than none
+            return fn(own)
         return call_on_worker(fn, needs, self._retries())
 
     def _retries(self) -> Retries:
-        from raytrain.cluster.training import Retries
-
         return Retries(self._config.max_failures, self._show, self._log)

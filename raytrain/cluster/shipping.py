@@ -14,9 +14,9 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from raytrain import references
@@ -43,6 +43,7 @@ class Parcel(Generic[T]):
     sources: dict[str, Source]
     files: dict[str, str]  # the module that each `file.py:Class` reference stands for
     folder: str
+    search_path: list[str]
 
     @classmethod
     def of(cls, value: T, what: str = "the task, its options or a hook") -> Parcel[T]:
@@ -55,10 +56,15 @@ class Parcel(Generic[T]):
                 f"{what} cannot be sent to the workers: {error}. Make such things (open files, locks, connections) "
                 "in build_model or before_run, not in __init__ or at the top level of the script"
             ) from None
-        return cls(payload, user_sources(), references.file_modules(), os.getcwd())
+        own = [
+            path for path in map(os.path.abspath, sys.path) if not f"{path}{os.sep}".startswith(_installed_folders())
+        ]
+        return cls(payload, user_sources(), references.file_modules(), os.getcwd(), own)
 
     def open(self) -> T:
         _install(self.sources)
+        # Compiled extensions and whatever else did not travel are still found where the disk is shared.
+        sys.path.extend(path for path in self.search_path if path not in sys.path)
         references.take_file_modules(self.files)
         with contextlib.suppress(OSError):
             os.chdir(self.folder)  # relative paths in the task's options mean what they meant on the driver
@@ -118,8 +124,23 @@ def _installed_folders() -> tuple[str, ...]:
 _SHIPPED: dict[str, Source] = {}
 
 
-class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Imports shipped modules: ahead of all else those that the driver imported, and after all else the others."""
+class _Loader(SourceFileLoader):
+    """Takes the shipped text where this node lacks the file, or has another version of it."""
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        source = _SHIPPED[fullname]
+        with contextlib.suppress(OSError):
+            if Path(source.path).read_bytes() == source.text:
+                linecache.cache.pop(source.path, None)
+                return super().get_code(fullname)
+        # For tracebacks and TorchScript. An entry without a time is never checked against the disk.
+        lines = importlib.util.decode_source(source.text).splitlines(keepends=True)
+        linecache.cache[source.path] = (len(source.text), None, lines, source.path)
+        return compile(source.text, source.path, "exec", dont_inherit=True)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    """Finds shipped modules: ahead of all else those that the driver imported, and after all else the others."""
 
     def __init__(self, imported: bool) -> None:
         self._imported = imported
@@ -128,21 +149,14 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         source = _SHIPPED.get(name)
         if source is None or source.imported != self._imported:
             return None
-        spec = ModuleSpec(name, self, origin=source.path, is_package=source.package)
-        spec.has_location = True
-        if source.package:
-            spec.submodule_search_locations = [os.path.dirname(source.path)]
-        return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        source = _SHIPPED[module.__name__]
-        # For tracebacks and TorchScript. An entry without a time is never checked against the disk.
-        lines = importlib.util.decode_source(source.text).splitlines(keepends=True)
-        linecache.cache[source.path] = (len(source.text), None, lines, source.path)
-        exec(compile(source.text, source.path, "exec", dont_inherit=True), module.__dict__)
+        folders = [os.path.dirname(source.path)] if source.package else None
+        loader = _Loader(name, source.path)
+        return importlib.util.spec_from_file_location(
+            name, source.path, loader=loader, submodule_search_locations=folders
+        )
 
 
-_FIRST, _LAST = _Importer(imported=True), _Importer(imported=False)
+_FIRST, _LAST = _Finder(imported=True), _Finder(imported=False)
 
 
 def _install(sources: dict[str, Source]) -> None:
@@ -156,7 +170,3 @@ def _install(sources: dict[str, Source]) -> None:
                 del sys.modules[name]
         _SHIPPED.clear()
     _SHIPPED.update(sources)
-    for name, source in sources.items():
-        # Compiled extensions and folders without __init__.py do not travel, but a shared disk has them.
-        if "." not in name and not source.package and (folder := os.path.dirname(source.path)) not in sys.path:
-            sys.path.append(folder)

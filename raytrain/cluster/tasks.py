@@ -15,8 +15,8 @@ from raytrain.cluster.failures import Failure, first_line
 from raytrain.cluster.messages import Printed, prints_to
 from raytrain.cluster.nodes import Nodes
 from raytrain.cluster.pipeline import opened, run_in_order
+from raytrain.cluster.retries import Retries
 from raytrain.cluster.shipping import Parcel
-from raytrain.cluster.training import Retries
 from raytrain.cluster.worker import worker_device
 
 TASKS_PER_CPU = 8

@@ -21,11 +21,11 @@ from raytrain.cluster.logs import RayLog
 from raytrain.cluster.mailbox import Mailbox
 from raytrain.cluster.nodes import Nodes, demand, here, is_placed, wait_for_room
 from raytrain.cluster.preflight import Sights, marker_in
+from raytrain.cluster.retries import Retries
 from raytrain.cluster.shipping import Parcel
 from raytrain.cluster.worker import Launch, train_on_worker
 from raytrain.config.yaml_text import plain_data
-from raytrain.display import Line, Show
-from raytrain.errors import RunError
+from raytrain.display import Show
 from raytrain.files import Location
 from raytrain.store.folder import RunFolder
 
@@ -40,37 +40,12 @@ GROWTH_SECONDS = 15.0
 REMOTE_PATIENCE_SECONDS = 30.0
 
 
-@dataclass
-class Retries:
-    """Counts what a run has lost against `max_failures`."""
-
-    most: int
-    show: Show
-    log: RayLog
-    folder: RunFolder | None = None
-    count: int = 0
-
-    def spend(self, reason: str) -> None:
-        self.count += 1
-        if self.count > self.most:
-            raise RunError(
-                f"{reason}, and cluster.max_failures ({self.most}) allows no more retries; Ray's account is in "
-                f"{self.log.location}. The same command goes on from the last checkpoint"
-            )
-        self.note(f"{reason}; retry {self.count} of {self.most}", reason)
-
-    def note(self, line: str, reason: str) -> None:
-        self.show(Line(line, warning=True))
-        if self.folder is not None:
-            self.folder.add_event("restart", reason=reason)
-
-
 def train(job: Job, interrupted: Callable[[], bool], show: Show, log: RayLog, cores: int | None) -> None:
     """Train until the job ends or is interrupted. `cores` is given where this run has the machine to itself."""
     config, nodes = job.config.cluster, Nodes.now()
     needs = nodes.needs(config)
     nodes.refuse_if_too_small(needs)
-    retries = Retries(config.max_failures, show, log, RunFolder(job.config.output))
+    retries = Retries(config.max_failures, show, log, RunFolder(job.config.output), nodes.spread)
     patience = math.inf if Location.of(job.config.output).is_local else REMOTE_PATIENCE_SECONDS
     with contextlib.ExitStack() as stack:
         mailbox = stack.enter_context(open_mailbox())
@@ -86,7 +61,7 @@ def train(job: Job, interrupted: Callable[[], bool], show: Show, log: RayLog, co
             if room is None:
                 return
             nodes, workers = room.nodes, room.workers
-            reading = plan_reading(needs, workers, list(nodes.live.values()), room.spare_cpus)
+            reading = plan_reading(needs, workers, list(nodes.live.values()), room.spare_cpus, nodes.growing)
             log.write(f"starting {needs.describe(workers)}; {reading}")
             launch = Launch(*parcels, sights, needs, reading, _threads(needs, workers, cores), config.stuck_seconds)
             attempt = Attempt(mailbox, needs, workers, show, log.write, config.stuck_seconds, patience, retries.spend)
@@ -97,7 +72,7 @@ def train(job: Job, interrupted: Callable[[], bool], show: Show, log: RayLog, co
             if changes.reason and (changes.draining or not lost):
                 retries.note(f"{changes.reason}; going on from the last save", changes.reason)
             elif lost:
-                retries.spend(lost)
+                retries.spend(lost, "workers")
 
 
 @contextlib.contextmanager
@@ -160,7 +135,7 @@ class _Changes:
     def _ask_for_more(self, nodes: Nodes) -> None:
         needs = self.attempt.needs
         missing = min(needs.max_workers, workers_fitting(needs.worker, nodes.possible)) - self.attempt.workers
-        if self._request is None and missing > 0 and len(nodes.possible) > len(nodes.live):
+        if self._request is None and missing > 0 and nodes.growing:
             self._request = self._stack.enter_context(demand(needs, missing))
         elif self._request is not None and is_placed(self._request):
             self.close()

@@ -1,9 +1,13 @@
 import sys
 
+import pytest
+
 from raytrain import InputError, RunError
 from raytrain.cluster.failures import START_SECONDS, Failure, Watch
+from raytrain.cluster.logs import RayLog
 from raytrain.cluster.mailbox import Mailbox
 from raytrain.cluster.messages import Printed, Pulse, prints_to
+from raytrain.cluster.retries import Retries
 from raytrain.loop.team import PeerLost
 
 
@@ -41,6 +45,17 @@ def test_a_slow_start_and_a_run_that_gets_on_are_not_stuck():
     for now in range(0, 600, 50):
         watch.hear(0, Pulse(now, False), now)
         assert watch.verdict(now + 49) is None
+
+
+def test_all_that_a_lost_node_takes_with_it_is_one_failure(tmp_path):
+    shown = []
+    retries = Retries(1, shown.append, RayLog(str(tmp_path)), spread=True)
+    for rank in range(100):
+        retries.spend(f"a data task of worker {rank} was lost")
+    retries.spend("worker 7 was lost", "workers")
+    assert len(shown) == 2
+    with pytest.raises(RunError, match=r"worker 8 was lost, and cluster\.max_failures \(1\)"):
+        retries.spend("worker 8 was lost", "workers")
 
 
 def test_workers_of_an_old_attempt_or_a_silent_driver_are_told_to_quit():

@@ -100,7 +100,7 @@ def test_a_job_outlives_a_node_and_a_stop_and_ends_with_the_unbroken_runs_weight
     head.run(*job("stop", "broken"))
     following.wait(120)
     text = head.run(*job("logs", "broken")).stdout
-    assert ("epoch 1/12" in text, text.count("was lost; retry")) == (True, 1), text
+    assert ("epoch 1/12" in text, text.count("was lost; retry 1 of 3"), "retry 2" in text) == (True, 1, False), text
     last_step = text.rpartition("dawdling at step ")[2].split()[0]
     assert f"saved at step {last_step}; to resume" in text
 

@@ -1,0 +1,83 @@
+"""The unit costs behind docs/scale.md: index bytes per record, and CPU-seconds to read an hour of audio as chunks."""
+
+import argparse
+import os
+import tempfile
+import tracemalloc
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from benchmarks.harness import cpu_seconds, machine, number, table
+from raytrain import Config
+from raytrain.data.feed import Share, Span
+from raytrain.data.packing import pack
+from raytrain.data.split import Split, load_split
+from raytrain.files import Location
+
+RATE, RECORD_SECONDS, WIDTH = 16_000, 12, 4 * 16_000
+
+
+def write_audio(folder: Path, records: int, samples: int, suffix: str) -> None:
+    """Smoothed noise, which FLAC shrinks about as much as speech, under names as long as LibriSpeech's."""
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    for record in range(records):
+        signal = np.convolve(rng.normal(0, 0.003, samples), np.hanning(8), "same")
+        soundfile.write(folder / f"{record % 977:04}-{record:06}-{record % 61:04}.{suffix}", signal, RATE, "PCM_16")
+
+
+def split_of(source: Path, width: int, batch_size: int = 64) -> Split:
+    data = {"train": str(source), "batch_size": batch_size, "chunk": {"length": width, "shift_ratio": 0.5}}
+    config = Config.from_dict({"task": "none", "output": "unused", "data": data})
+    return load_split(config, None, True, cache=Location.of(f"{source}.cache"))
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def read_epoch(split: Split) -> None:
+    deque(split.blocks(Span(True, 1, 0, split.steps(1)), Share()), maxlen=0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hours", type=float, default=1)
+    parser.add_argument("--records", type=int, default=20_000, help="for the index")
+    options = parser.parse_args()
+    print(machine())
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+        for suffix in ("wav", "flac"):
+            write_audio(folder / suffix, int(options.hours * 3600 / RECORD_SECONDS), RECORD_SECONDS * RATE, suffix)
+        pack(str(folder / "wav"), str(folder / "packed"))
+        rows = []
+        for name in ("wav", "flac", "packed"):
+            split = split_of(folder / name, WIDTH)
+            cost = cpu_seconds(lambda split=split: read_epoch(split))
+            rows.append([name, number(size_of(folder / name) / 1e6 / options.hours), number(cost / options.hours)])
+        print("\nOne hour at 16 kHz in records of 12 s, read once as chunks of 4 s that overlap by half")
+        print(table(["", "MB stored", "CPU-seconds"], rows))
+
+        write_audio(folder / "many", options.records, 64, "wav")
+        indexing = cpu_seconds(lambda: split_of(folder / "many", 16))
+        tracemalloc.start()
+        split = split_of(folder / "many", 16)
+        next(split.blocks(Span(True, 1, 0, 1), Share()))
+        held, peak = tracemalloc.get_traced_memory()
+        figures = {
+            "index on disk, bytes": size_of(folder / "many.cache"),
+            "heap of a process that plans, bytes": held,
+            "its peak, bytes": peak,
+            "indexing, CPU-microseconds": indexing * 1e6,
+        }
+        print(f"\nFor each of {options.records:,} records in a folder of audio")
+        print(table(["", "each"], [[name, number(total / options.records)] for name, total in figures.items()]))
+
+
+if __name__ == "__main__":
+    main()
