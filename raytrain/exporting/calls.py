@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -45,15 +46,21 @@ def model_call(task: Task, model: nn.Module, batch: Fields) -> Call:
     outputs = tensors_in(model(*scratch.args, **scratch.kwargs), "output")
     if not outputs:
         raise InputError(f"{type(model).__name__}.forward returns no tensor, so there is nothing to export")
-    return Call(arguments, tensors_in(arguments.arguments), outputs)
+    named: Fields = {}
+    for name, value in arguments.arguments.items():
+        is_kwargs = arguments.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        named |= value if is_kwargs else {name: value}
+    return Call(arguments, tensors_in(named), outputs)
 
 
 def other_calls(task: Task, model: nn.Module, batch: Fields) -> list[Call]:
-    """Calls with fewer rows and with shorter sequences, as far as the model itself takes them."""
+    """Calls with fewer rows, and with shorter sequences or else longer ones, as far as the model itself takes them."""
     calls = []
-    for other in ({name: value[1:] for name, value in batch.items()}, _halved(batch)):
+    with suppress(Exception):
+        calls.append(model_call(task, model, {name: value[1:] for name, value in batch.items()}))
+    for factor in (0.5, 2):
         with suppress(Exception):
-            calls.append(model_call(task, model, other))
+            return [*calls, model_call(task, model, _stretched(batch, factor))]
     return calls
 
 
@@ -124,9 +131,10 @@ def _intercept(task: Task, model: nn.Module, batch: Fields) -> tuple[tuple[Any, 
     )
 
 
-def _halved(batch: Fields) -> Fields:
-    shorter = dict(batch)
+def _stretched(batch: Fields, factor: float) -> Fields:
+    """The sequences cut short, or repeated."""
+    changed = dict(batch)
     for name in (name for name in batch if f"{name}_lengths" in batch):
-        width = max(1, batch[name].shape[1] // 2)
-        shorter[name], shorter[f"{name}_lengths"] = batch[name][:, :width], batch[f"{name}_lengths"].clamp(max=width)
-    return shorter
+        changed[name] = torch.cat([batch[name]] * 2, 1)[:, : math.ceil(batch[name].shape[1] * factor)]
+        changed[f"{name}_lengths"] = (batch[f"{name}_lengths"].double() * factor).ceil().long()
+    return changed

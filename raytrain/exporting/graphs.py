@@ -19,9 +19,9 @@ from raytrain.exporting.calls import Call, TensorsOnly, tensors_in
 # As a share of an output's largest value. Another runtime sums in another order.
 TOLERANCE = 1e-3
 _SMALLEST_ERROR = 1e-6
-_FREE_AXES = (slice(None), slice(1), slice(0))  # all that the model leaves free, else the batch's, else none
 
 Shapes = dict[str, list[int | None]]
+Axes = dict[str, set[int]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class Graph:
 def write_graph(format: str, model: nn.Module, call: Call, others: Sequence[Call], file: Path) -> Shapes:
     """Write `file` so that it answers `call`, and each of `others` whose shapes it takes, as the model does."""
     problem: Exception | None = None
-    for free in _FREE_AXES:
+    # Only an axis that some call can check is freed: batch and time, else the batch alone, else none.
+    for count in range(len(others), -1, -1):
+        free = _varying(call, others[:count])
         try:
             with _quiet():
                 graph = (_pt2 if format == "pt2" else _onnx)(model, call, free, file)
@@ -73,23 +75,38 @@ def compare(outputs: Sequence[Tensor], expected: Mapping[str, Tensor], tolerance
             share = max(tolerance, 2 * torch.finfo(wanted.dtype).eps)
             allowed = share * wanted.abs().nan_to_num(0, 0).max().item() + _SMALLEST_ERROR
         if not torch.allclose(output.to(wanted.dtype), wanted, rtol=0, atol=allowed, equal_nan=True):
-            error = (output.cdouble() - wanted.cdouble()).abs().max().item()
+            error = (output.to(torch.cdouble) - wanted.to(torch.cdouble)).abs().max().item()
             raise RunError(f"the file's {name} differs from the model's by {error:.3g}")
 
 
-def _trace(module: nn.Module, call: Call, free: slice) -> torch.export.ExportedProgram:
+def _varying(call: Call, others: Sequence[Call]) -> Axes:
+    return {
+        name: {
+            axis
+            for other in others
+            for axis, (size, changed) in enumerate(
+                zip(tensor.shape, other.inputs.get(name, tensor).shape, strict=False)
+            )
+            if 1 < size != changed
+        }
+        for name, tensor in call.inputs.items()
+    }
+
+
+def _example(module: nn.Module, call: Call, free: Axes) -> dict[str, Any]:
+    """The arguments that both exporters take."""
     tensors = tuple(tensor.clone() for tensor in call.inputs.values())
     shapes = torch.export.ShapesCollection()
-    for tensor in tensors:
-        # AUTO fixes an axis again where the model needs one size, as it does for features.
-        shapes[tensor] = {axis: torch.export.Dim.AUTO for axis in range(tensor.ndim)[free] if tensor.shape[axis] > 1}
-    return torch.export.export(module, tensors, dynamic_shapes=shapes)
+    for name, tensor in zip(call.inputs, tensors, strict=True):
+        shapes[tensor] = dict.fromkeys(free[name], torch.export.Dim.AUTO)  # fixed again if the tracer needs one size
+    return {"args": tensors, "dynamic_shapes": shapes.dynamic_shapes(module, tensors)}
 
 
-def _pt2(model: nn.Module, call: Call, free: slice, file: Path) -> Graph:
+def _pt2(model: nn.Module, call: Call, free: Axes, file: Path) -> Graph:
     # Where it can, the model is traced itself, so that the program has its argument names and its state dict's keys.
     plain = not call.arguments.kwargs and all(isinstance(each, Tensor) for each in call.arguments.args)
-    program = _trace(model if plain else TensorsOnly(model, call, flat_outputs=False), call, free)
+    module = model if plain else TensorsOnly(model, call, flat_outputs=False)
+    program = torch.export.export(module, **_example(module, call, free))
     program.example_inputs = None  # they are the user's data, and the file is made to be handed on
     torch.export.save(program, file)
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
@@ -98,15 +115,14 @@ def _pt2(model: nn.Module, call: Call, free: slice, file: Path) -> Graph:
     return Graph(lambda tensors: list(tensors_in(loaded(*tensors.values())).values()), shapes)
 
 
-def _onnx(model: nn.Module, call: Call, free: slice, file: Path) -> Graph:
+def _onnx(model: nn.Module, call: Call, free: Axes, file: Path) -> Graph:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    program = _trace(TensorsOnly(model, call, flat_outputs=True), call, free)
-    converted: Any = torch.onnx.export(
-        program, input_names=list(call.inputs), output_names=list(call.outputs), verbose=False
-    )
+    module = TensorsOnly(model, call, flat_outputs=True).eval()
+    names: dict[str, Any] = {"input_names": list(call.inputs), "output_names": list(call.outputs)}
+    converted: Any = torch.onnx.export(module, **_example(module, call, free), **names, verbose=False)
     converted.save(file)  # with the weights in a second file if they pass 2 GB
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4

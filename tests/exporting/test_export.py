@@ -103,6 +103,12 @@ def test_onnx_runs_on_other_sizes_under_the_models_own_names(filtering):
     assert outputs == pytest.approx([loss.item(), stats["peak"].item()], rel=1e-4)
 
 
+def test_onnx_does_not_call_an_axis_free_that_the_model_needs_fixed(toy, tmp_path):
+    shown = []
+    export(toy, "onnx", out=tmp_path, show=shown.append)
+    assert shown[-1].text == f"input speech: [any, {WIDTH}]"
+
+
 def test_a_step_that_never_calls_the_model_needs_export_inputs_for_a_graph(toy, tmp_path):
     with pytest.raises(InputError, match=r"never calls the model itself.*export_inputs"):
         export(toy, "pt2", out=tmp_path, task=ThroughAMethod)
