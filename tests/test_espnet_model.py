@@ -64,7 +64,9 @@ def without_downloads(folder):
 @pytest.mark.slow
 @pytest.mark.skipif(not PYTHON.exists(), reason="needs .peers, which benchmarks/install-peers makes")
 def test_espnets_enhancement_model_trains_unchanged_and_takes_the_average_back_strictly(tmp_path):
-    shutil.copytree(ROOT / "examples/espnet", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("exp", "dump"))
+    shutil.copytree(
+        ROOT / "examples/espnet", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("exp", "dump")
+    )
     rng = np.random.default_rng(0)
     write_data_directory(tmp_path, "train", 24, rng)
     write_data_directory(tmp_path, "valid", 3, rng)

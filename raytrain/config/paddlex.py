@@ -46,7 +46,7 @@ def owns(key: Any) -> bool:
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """`Section.key` and its value. PaddleX reads `None` as null."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for section, keys in values.items():
         if isinstance(keys, Mapping):
             flat |= {f"{section}.{key}": None if value == "None" else value for key, value in keys.items()}

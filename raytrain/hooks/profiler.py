@@ -35,6 +35,7 @@ class Profiler(Hook):
         self._tracer: Any = None
         self._seconds: dict[str, float] = {}
         self._calls: Counter[str] = Counter()
+        self._before_checkpoint = "other"
         self._part, self._since, self._traced = "other", 0.0, False
 
     def before_run(self, run: Run) -> None:

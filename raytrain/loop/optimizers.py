@@ -22,7 +22,8 @@ _UNUSABLE: dict[type, str] = {
 def check_optimizer(config: OptimizerConfig) -> None:
     """Raise InputError for a wrong name, argument or value. Needs no model."""
     cls = _find(config.name)
-    sections = {KEY: {}} | {f"{KEY}.groups.{at}": group.arguments for at, group in enumerate(config.groups)}
+    sections: dict[str, dict[str, Any]] = {KEY: {}}
+    sections |= {f"{KEY}.groups.{at}": group.arguments for at, group in enumerate(config.groups)}
     for key, own in sections.items():
         # Torch checks values in the constructor only, so each group's get a constructor of their own.
         arguments = _as_torch_wants({"lr": config.lr, **config.arguments, **own})

@@ -117,7 +117,7 @@ def test_a_step_that_never_calls_the_model_needs_export_inputs_for_a_graph(toy, 
     assert sorted(os.listdir(tmp_path)) == ["1epoch.pt2", "1epoch.safetensors"]
 
 
-@pytest.mark.parametrize("format", ["safetensors", "pt2", "onnx"])
+@pytest.mark.parametrize("format", ["safetensors", "pt2", pytest.param("onnx", marks=pytest.mark.slow)])
 def test_a_file_that_answers_otherwise_than_the_model_is_not_written(toy, tmp_path, format):
     (tmp_path / f"model.{format}").write_text("an earlier export")
     with pytest.raises(RunError, match=r"nothing was written.* differs from the model's by"):

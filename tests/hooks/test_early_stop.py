@@ -22,7 +22,9 @@ class Scores(Hook):
 
 def stopping(tmp_path, epochs, more=None, **arguments):
     hook = {"name": "early_stop", "patience": 2, "metric": "valid.wer:min", **arguments}
-    return toy_config(tmp_path, {"hooks": [hook], "train.epochs": epochs, "data.epoch_steps": 1, **(more or {})})
+    return toy_config(
+        tmp_path, {"hooks": [hook], "train.threads": 1, "train.epochs": epochs, "data.epoch_steps": 1, **(more or {})}
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,16 @@ import torch
 from raytrain import Hook, Priority, Trainer, evaluate
 from raytrain.display import show_nothing
 from raytrain.store.folder import RunFolder
+from tests.gloo import fit_on
 from tests.kills import train, train_with_kills
 from tests.toy import same_bits, toy_config, weights
 
-MODEL = {"options": {"dropout": 0.2, "batchnorm": True}, "train.epochs": 2, "checkpoint.keep": "all"}
+MODEL = {
+    "train.threads": 1,
+    "options": {"dropout": 0.2, "batchnorm": True},
+    "train.epochs": 2,
+    "checkpoint.keep": "all",
+}
 
 
 class EveryStep(Hook):
@@ -57,3 +63,12 @@ def test_it_has_the_same_bits_after_kills(tmp_path):
     train_with_kills(broken, [5, 9, 14])
     assert same_bits(weights(f"{whole.output}/2epoch.ema.pth"), weights(f"{broken.output}/2epoch.ema.pth"))
     assert RunFolder(whole.output).read_history() == RunFolder(broken.output).read_history()
+
+
+def test_slices_of_fsdp2_give_the_average_of_one_process_across_a_resume(tmp_path):
+    settings = {"hooks": [{"name": "ema", "decay": 0.9}], "train.epochs": 1, "options.hidden": 7}
+    train(toy_config(tmp_path / "alone", settings))
+    config = toy_config(tmp_path, {**settings, "train.strategy": "fsdp2"})
+    fit_on(2, config, interrupt_at=3)
+    fit_on(2, config)
+    torch.testing.assert_close(*(weights(each / "run/1epoch.ema.pth") for each in (tmp_path, tmp_path / "alone")))

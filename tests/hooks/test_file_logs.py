@@ -9,7 +9,11 @@ from raytrain.store.folder import RunFolder
 from tests.kills import KillAt, Killed, train, train_with_kills
 from tests.toy import toy_config
 
-SETTINGS = {"hooks": [{"name": "jsonl", "interval": 2}, {"name": "tensorboard", "interval": 2}], "train.epochs": 2}
+SETTINGS = {
+    "train.threads": 1,
+    "hooks": [{"name": "jsonl", "interval": 2}, {"name": "tensorboard", "interval": 2}],
+    "train.epochs": 2,
+}
 # A checkpoint every 5 steps, windows of 2 and epochs of 8: the kills fall before, on and between all of them.
 KILLS = [3, 7, 9, 11, 15]
 

@@ -20,7 +20,7 @@ def store(tmp_path_factory):
 
 def logging_config(tmp_path, uri):
     hook = {"name": "mlflow", "tracking_uri": uri, "experiment": tmp_path.name, "interval": 2}
-    return toy_config(tmp_path, {"hooks": [hook], "train.epochs": 2, "checkpoint.every_steps": 5})
+    return toy_config(tmp_path, {"hooks": [hook], "train.threads": 1, "train.epochs": 2, "checkpoint.every_steps": 5})
 
 
 def logged(client, experiment, key):

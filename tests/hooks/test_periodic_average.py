@@ -6,7 +6,12 @@ from raytrain.store.folder import RunFolder
 from tests.kills import Killed, train
 from tests.toy import toy_config, weights
 
-SETTINGS = {"hooks": [{"name": "periodic_average", "every": 3}], "train.epochs": 7, "data.epoch_steps": 2}
+SETTINGS = {
+    "train.threads": 1,
+    "hooks": [{"name": "periodic_average", "every": 3}],
+    "train.epochs": 7,
+    "data.epoch_steps": 2,
+}
 
 
 def test_every_third_epoch_has_the_average_of_the_best_so_far(tmp_path):
