@@ -1,7 +1,8 @@
 """Chunks in one process: raytrain beside ESPnet's `ChunkIterFactory`, per second of processor time.
 
 A round is one shuffled epoch, from planning to torch tensors, with the files in the page cache. Both sides run in one
-process of the peers' Python, on one thread. ESPnet has no packed format, so there it gets float32 arrays in memory.
+process of the peers' Python, on one thread. ESPnet has no packed format, so there it gets float32 arrays in memory,
+and a collate function that copies nothing: its best case.
 """
 
 import argparse

@@ -91,12 +91,12 @@ class Corpora:
             if other is None and field.sequence:
                 raise InputError(
                     f"{self.key}: {first.name} has the sequence field '{name}', but {part.name} has only "
-                    f"{', '.join(part.fields)}; give both the same fields, by renaming in Task.prepare if need be"
+                    f"{', '.join(part.fields)}; give both the same fields, with a source's rename or fields"
                 )
             if other is not None and _kind(other) != _kind(field):
                 raise InputError(
                     f"{self.key}: '{name}' is {_kind(field)} in {first.name}, but {_kind(other)} in {part.name}; "
-                    "make them alike, in Task.prepare if need be"
+                    "make them alike in Task.prepare, or leave it out with a source's fields"
                 )
         rates = {rate: part.name for part in having if (rate := part.fields[name].sample_rate)}
         if len(rates) > 1:
@@ -106,6 +106,21 @@ class Corpora:
             return None
         dtypes = [dtype for part in having if (dtype := part.fields[name].dtype) is not None]
         return replace(field, dtype=np.result_type(*dtypes) if dtypes else None, sample_rate=next(iter(rates), None))
+
+
+def differences(train: Corpora, valid: Corpora) -> list[str]:
+    """A line for each field that is of another kind in validation. Another sample rate is an error."""
+    lines = []
+    for name, field in train.fields.items():
+        other = valid.fields.get(name, field)
+        if field.sample_rate and other.sample_rate and field.sample_rate != other.sample_rate:
+            raise InputError(
+                f"'{name}' is at {field.sample_rate} Hz in {train.parts[0].where(0)} of data.train, but at "
+                f"{other.sample_rate} Hz in {valid.parts[0].where(0)} of data.valid; set data.sample_rate to resample"
+            )
+        if _kind(other) != _kind(field):
+            lines.append(f"'{name}' is {_kind(field)} in data.train, but {_kind(other)} in data.valid")
+    return lines
 
 
 def _ids(corpus: Corpus, records: np.ndarray) -> list[str]:

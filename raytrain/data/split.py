@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from raytrain.data.blocks import Block, pooled
-from raytrain.data.corpora import Corpora
+from raytrain.data.corpora import Corpora, differences
 from raytrain.data.corpus import ParallelMap, serial_map
 from raytrain.data.epochs import Epochs
 from raytrain.data.feed import Batch, Share, Span
@@ -177,7 +177,10 @@ def load_data(
     def load(training: bool) -> Split:
         return load_split(config, task, training, cache=cache, parallel_map=parallel_map, show=show)
 
-    return Data(load(True), load(False) if config.data.valid else None)
+    data = Data(load(True), load(False) if config.data.valid else None)
+    for line in differences(data.train.corpora, data.valid.corpora) if data.valid else ():
+        show(Line(line, warning=True))
+    return data
 
 
 def default_cache() -> Location:

@@ -13,7 +13,7 @@ from raytrain.config import Config
 from raytrain.data import gathering, layout
 from raytrain.data.corpus import Corpus
 from raytrain.data.feed import Share, Span
-from raytrain.data.split import default_cache, load_split
+from raytrain.data.split import default_cache, load_data, load_split
 from raytrain.errors import InputError
 from raytrain.task import Task
 
@@ -240,6 +240,22 @@ def test_corpora_at_different_rates_are_refused_unless_resampled(tmp_path):
     with pytest.raises(InputError, match=r"8000 Hz in .* and 16000 Hz in .*set data.sample_rate"):
         split_of(sources)
     assert rows(batches(split_of(sources, sample_rate=8000, chunk={"length": "1s"})), "speech_lengths") == [8000] * 2
+
+
+def test_validation_at_another_rate_is_refused_and_a_column_of_another_kind_is_warned_of(tmp_path):
+    def load(train, valid):
+        data = {"train": train, "valid": valid, "batch_size": 1}
+        config, events = Config.from_dict({"task": "none", "output": "unused", "data": data}), []
+        load_data(config, None, cache=default_cache(), show=events.append)
+        return [event.text for event in events if getattr(event, "warning", False)]
+
+    for rate in (8000, 16000):
+        (tmp_path / str(rate)).mkdir()
+        soundfile.write(tmp_path / str(rate) / "a.wav", np.zeros(rate), rate)
+    with pytest.raises(InputError, match=r"8000 Hz in .* of data.train, but at 16000 Hz in .*set data.sample_rate"):
+        load(str(tmp_path / "8000"), str(tmp_path / "16000"))
+    warnings = load(table([9], label=[1]), table([9], label=["one"]))
+    assert warnings == ["'label' is a number in data.train, but text in data.valid"]
 
 
 def noisy(chunk, rng, training):
