@@ -14,7 +14,7 @@ from tests.toy import Toy, toy_config
 LR = "train.optimizer.lr"
 
 
-class Moody(Toy):
+class Moody(Toy, name="moody"):
     """The option `mood` makes a trial raise, diverge, or kill its own process."""
 
     def __init__(self, options):

@@ -6,7 +6,6 @@ import json
 import pickle
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -22,7 +21,7 @@ from raytrain.tune.base import Base
 from raytrain.tune.folder import TUNER, SweepFolder
 from raytrain.tune.room import reservation, with_shared_cache
 from raytrain.tune.stepping import Stepper
-from raytrain.tune.verdicts import Verdicts
+from raytrain.tune.verdicts import RemoteVerdicts, Verdicts
 
 if TYPE_CHECKING:
     from raytrain.loop.hook import Hook
@@ -52,7 +51,7 @@ def trainable(config: ConfigLike, hooks: Iterable[Hook] = ()) -> type[tune.Train
     check_output(base.config.output)
     Trainer(base.changed({}), base.hooks)  # refuses a wrong task, hook or optimizer, and loads the files to ship
     SweepFolder(base, TUNER).refuse_if_foreign()
-    return trainable_of(base)
+    return trainable_of(base.knowing_tasks([base.config]))
 
 
 def trainable_of(base: Base, name: str = "trial", halt: str | None = None) -> type[Trial]:
@@ -120,21 +119,7 @@ class Trial(tune.Trainable):
     def _halted(self) -> bool:
         return self.halt is not None and Location.of(self.halt).exists()
 
-    def _verdicts(self) -> _RemoteVerdicts:
+    def _verdicts(self) -> RemoteVerdicts:
         actor: Any = ray.remote(Verdicts).options(num_cpus=0).remote()
         self._stack.callback(ray.kill, actor)
-        return _RemoteVerdicts(actor)
-
-
-@dataclass(frozen=True)
-class _RemoteVerdicts:
-    actor: Any
-
-    def allow(self, epoch: int) -> None:
-        self.actor.allow.remote(epoch)
-
-    def leave(self) -> None:
-        self.actor.leave.remote()
-
-    def after(self, epoch: int) -> bool | None:
-        return ray.get(self.actor.after.remote(epoch))
+        return RemoteVerdicts(actor)

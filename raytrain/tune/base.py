@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config import Config, Criterion
@@ -11,6 +11,7 @@ from raytrain.config.sweep import SweepConfig
 from raytrain.config.yaml_text import plain_data
 from raytrain.errors import InputError
 from raytrain.files import Location
+from raytrain.task import find_task
 
 if TYPE_CHECKING:
     from raytrain.loop.hook import Hook
@@ -23,6 +24,7 @@ class Base:
     config: Config
     hooks: Sequence[Hook] = ()
     cache: str | None = None  # where all trials keep their index, unless the config says
+    tasks: Mapping[str, type] = field(default_factory=dict)  # by registered name, which only the driver may know
 
     @property
     def sweep(self) -> SweepConfig:
@@ -36,12 +38,18 @@ class Base:
     def by(self) -> Criterion:
         return Criterion.parse(self.sweep.by) if self.sweep.by else self.config.criteria[0]
 
+    def knowing_tasks(self, configs: Iterable[Config]) -> Base:
+        names = {config.task for config in configs if isinstance(config.task, str) and ":" not in config.task}
+        return replace(self, tasks={name: find_task(name) for name in names})
+
     def changed(self, params: Params) -> Config:
         """The config with `params`, as a run of its own. It ranks its epochs by `by` too."""
         overrides = dict(_overrides(params, "", self.config))
         if reserved := [key for key in overrides if key.partition(".")[0] in ("output", "sweep")]:
             raise InputError(f"{reserved[0]} belongs to the sweep as a whole, so it cannot differ between trials")
         config, by = self.config.override({**overrides, "sweep": None}), self.by
+        if isinstance(config.task, str) and config.task in self.tasks:
+            config = config.override({"task": self.tasks[config.task]})
         if by in config.criteria:
             return config
         if by.phase != "train" and not config.data.valid:

@@ -69,10 +69,10 @@ def sweep(
         folder.lock(),
     ):
         _check_trainers(base, examples)
-        folder = SweepFolder(_with_cache(base, cluster))
+        folder = SweepFolder(_with_cache(base.knowing_tasks(examples), cluster))
         data = _index(folder.base, examples[0], cluster, board)
-        about = {**_names(base, objects), "data": {"train": data.train.fingerprint}}
-        about["data"]["valid"] = data.valid and data.valid.fingerprint
+        fingerprints = {"train": data.train.fingerprint, "valid": data.valid and data.valid.fingerprint}
+        about = {**_names(base, objects), "samples": base.sweep.samples, "data": fingerprints}
         recorded = {} if overwrite else _recorded(folder, about)
         trials = [TrialResult.read(entry) for entry in recorded.get("trials", ())]
         if retry_failed or recorded.get("status") == "failed":  # with no model at all, a rerun can only mean that
@@ -170,7 +170,7 @@ def _stands(folder: SweepFolder, recorded: Mapping[str, Any], trials: Sequence[T
         return False
     section = folder.base.sweep
     files = [recorded["weights"], BEST_CONFIG, *([soup_file(folder.base)] if section.soup else [])]
-    same = folder.read_config()["sweep"]["samples"] == section.samples and section.soup <= ("soup" in recorded)
+    same = recorded.get("samples") == section.samples and (not section.soup or "soup" in recorded)
     return same and all((folder.root / name).exists() for name in files)
 
 

@@ -29,6 +29,7 @@ from raytrain.tune.replay import Scheduler, Search
 from raytrain.tune.stepping import read_failure
 
 _SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer reporter prints on stdout even when told to be silent
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would kill the trials without a save
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_RESULT_BUFFER_LENGTH": "1",

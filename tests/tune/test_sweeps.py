@@ -81,7 +81,7 @@ def test_asha_saves_work_and_stopped_trials_free_their_room_and_are_averaged(tmp
 
 def test_pbt_copies_weights_and_history_and_changes_the_rate(tmp_path):
     scheduler = {"name": "pbt", "perturbation_interval": 2, "resample_probability": 0}
-    config = sweep_config(tmp_path, {"train.epochs": 4})
+    config = sweep_config(tmp_path, {"train.epochs": 4, "task": "moody"})  # a name that only this process knows
     space = {LR: {"grid": [3e-2, 1e-7]}}
     result = sweep(config, space, scheduler=scheduler, concurrency=1, show=show_nothing)
 
