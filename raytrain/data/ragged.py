@@ -91,12 +91,16 @@ def copy_chunks(
     rows, begins = rows[~singly], begins[~singly]
     windows = np.moveaxis(np.lib.stride_tricks.sliding_window_view(values, width, axis=0), -1, 1)
     step = SLAB_BYTES // row_bytes
+    breaks = np.cumsum(np.diff(rows, prepend=rows[0] - 1) != 1)
     for first in range(0, len(rows), step):
         slab = windows[begins[first : first + step]]
-        if scale != 1.0:
-            slab = slab.astype(np.float32)
-            slab *= factor
-        out[rows[first : first + step]] = slab
+        if breaks[first] == breaks[first + len(slab) - 1]:  # consecutive rows are converted in place, sparing a copy
+            target = out[rows[first] : rows[first] + len(slab)]
+            target[...] = slab
+            if scale != 1.0:
+                target *= factor
+        else:
+            out[rows[first : first + step]] = slab if scale == 1.0 else slab * factor
 
 
 def _from_lists(array: pa.Array) -> Ragged:

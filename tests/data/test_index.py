@@ -168,8 +168,9 @@ def test_gather_never_reads_into_the_next_record(stored_three_ways):
 
 
 @pytest.mark.parametrize("width", [3, 500, 5000])
-def test_narrow_and_wide_chunks_are_copied_alike(width):
+@pytest.mark.parametrize("order", [1, -1])
+def test_narrow_and_wide_chunks_are_copied_alike(width, order):
     values = np.arange(20_000, dtype=np.int16).reshape(-1, 2)
     begins, out = np.arange(0, 5000, 25), np.empty((200, width, 2), np.float32)
-    copy_chunks(out, np.arange(200)[::-1], values, begins, np.full(200, width), 0.5)
-    np.testing.assert_array_equal(out[::-1], [values[begin : begin + width] / 2 for begin in begins])
+    copy_chunks(out, np.arange(200)[::order], values, begins, np.full(200, width), 0.5)
+    np.testing.assert_array_equal(out[::order], [values[begin : begin + width] / 2 for begin in begins])
