@@ -6,6 +6,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -101,38 +102,50 @@ def average_states(
     states: Mapping[str, Mapping[str, Any]], groups: Sequence[tuple[str, ...]], scratch: Location, show: Show
 ) -> list[Mapping[str, Any]]:
     """Like `means`, with one mean on the heap and the others in a nameless file in the folder `scratch`."""
-    from raytrain.nbest.mean import means, on_heap
+    from raytrain.nbest.mean import is_dense_real, means
 
     distinct = list(dict.fromkeys(groups))
     scratch = scratch if scratch.is_local else Location.of(tempfile.gettempdir())
     spaces: dict[int, _Space] = {}
 
     def allocate(mean: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-        if mean > 0 and mean not in spaces:
-            best = states[distinct[mean][0]].values()
-            size = sum(value.numel() * value.element_size() + _ALIGNMENT for value in best if hasattr(value, "numel"))
-            if size >= _MAPPED_BYTES:
-                spaces[mean] = _Space(scratch, size)
-        return spaces[mean].take(count, dtype) if mean in spaces and count else on_heap(mean, count, dtype)
+        if mean not in spaces:
+            dense = filter(is_dense_real, states[distinct[mean][0]].values())
+            size = sum(tensor.nbytes + _ALIGNMENT for tensor in dense)
+            spaces[mean] = _Space(_in_file(scratch, size) if mean > 0 and size >= _MAPPED_BYTES else _on_heap(size))
+        return spaces[mean].take(count, dtype)
 
     results = means(states, distinct, allocate, lambda done, total: show(Progress("averaging", done, total)))
     return [results[distinct.index(group)] for group in groups]
 
 
-class _Space:
-    """Memory that the system may write out to a file, which is gone when the last tensor in it is."""
+def _on_heap(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # where there are huge pages, filling it takes few page faults
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
-    def __init__(self, folder: Location, size: int) -> None:
-        with storage_errors(folder, "average in"), tempfile.TemporaryFile(dir=folder.path) as file:
-            if hasattr(os, "posix_fallocate"):  # a full disk must show now: under a mapping it kills the process
-                os.posix_fallocate(file.fileno(), 0, size)
-            file.truncate(size)
-            self._memory = mmap.mmap(file.fileno(), size)
-        self._used = 0
+
+def _in_file(folder: Location, size: int) -> mmap.mmap:
+    """Memory that the system may write out to a file, which is gone when the last tensor in it is."""
+    with storage_errors(folder, "average in"), tempfile.TemporaryFile(dir=folder.path) as file:
+        if hasattr(os, "posix_fallocate"):  # a full disk must show now: under a mapping it kills the process
+            os.posix_fallocate(file.fileno(), 0, size)
+        file.truncate(size)
+        return mmap.mmap(file.fileno(), size)
+
+
+class _Space:
+    """Hands out one mean's tensors, end to end."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory, self._used = memory, 0
 
     def take(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         import torch
 
+        if count == 0:
+            return torch.empty(0, dtype=dtype)
         tensor = torch.frombuffer(self._memory, dtype=dtype, count=count, offset=self._used)
         self._used += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
         return tensor

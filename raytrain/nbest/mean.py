@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from raytrain.errors import InputError
-from raytrain.store.pages import on_huge_pages
 from raytrain.store.snapshot import view_of
 
 State = Mapping[str, Any]
@@ -19,7 +18,7 @@ _NAMED = 5
 
 
 def on_heap(mean: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-    return on_huge_pages(torch.empty(count, dtype=dtype))
+    return torch.empty(count, dtype=dtype)
 
 
 def means(
@@ -38,6 +37,7 @@ def means(
             _check_alike(group[0], states[group[0]], name, states[name])
     results: list[OrderedDict[str, Any]] = [OrderedDict.fromkeys(states[group[0]]) for group in groups]
     tied: dict[Hashable, torch.Tensor] = {}
+    scratch = torch.empty(len(groups) + 1, SLICE, dtype=torch.complex128)  # once: many would fragment the heap
     keys = list(dict.fromkeys(key for result in results for key in result))
     for done, key in enumerate(keys):
         advance(done, len(keys))
@@ -46,7 +46,7 @@ def means(
             if key not in result:
                 continue
             values = [states[name][key] for name in group]
-            if not _is_dense_real(values[0]):
+            if not is_dense_real(values[0]):
                 result[key] = _other(key, values)
                 continue
             best, views = values[0], (index, *map(view_of, values))
@@ -57,7 +57,7 @@ def means(
         for alike in pending.values():
             inputs = {name: state[key] for name, state in states.items() if any(name in g for g in alike.values())}
             with np.errstate(all="ignore"):  # masks hold infinities
-                _average_into([results[index][key] for index in alike], list(alike.values()), inputs)
+                _average_into([results[index][key] for index in alike], list(alike.values()), inputs, scratch)
     advance(len(keys), len(keys))
     for group, result in zip(groups, results, strict=True):
         if hasattr(states[group[0]], "_metadata"):
@@ -65,16 +65,19 @@ def means(
     return results
 
 
-def _average_into(outs: list[torch.Tensor], groups: list[Sequence[str]], inputs: dict[str, torch.Tensor]) -> None:
+def _average_into(
+    outs: list[torch.Tensor], groups: list[Sequence[str]], inputs: dict[str, torch.Tensor], scratch: torch.Tensor
+) -> None:
+    """`scratch` has a row for each group's sum, and a last one for an input's slice."""
     axes = _axes(outs[0])  # walking in the order of memory, a channels-last weight needs no copy either
     targets = [out.permute(axes).view(-1) for out in outs]
     size = targets[0].numel()
-    scratch = torch.empty(len(groups) + 1, min(size, SLICE), dtype=_double(outs[0]))
+    scratch = scratch.view(_double(outs[0]))
     readers = [_slices(tensor.detach().permute(axes).reshape(-1), scratch[-1]) for tensor in inputs.values()]
     users = [[index for index, group in enumerate(groups) for member in group if member == name] for name in inputs]
     for start in range(0, size, SLICE):
         count = min(SLICE, size - start)
-        sums = list(scratch.numpy()[:-1, :count])
+        sums = list(scratch.numpy()[: len(groups), :count])
         begun = [False] * len(groups)
         for reader, indices in zip(readers, users, strict=True):
             part = next(reader)
@@ -141,7 +144,7 @@ def _kind(value: Any) -> str:
     return "complex" if value.is_complex() else "real" if value.is_floating_point() else "integer"
 
 
-def _is_dense_real(value: Any) -> bool:
+def is_dense_real(value: Any) -> bool:
     return _kind(value) in ("real", "complex") and value.layout == torch.strided
 
 
