@@ -69,14 +69,25 @@ def main() -> None:
         split = split_of(folder / "many", 16)
         next(split.blocks(Span(True, 1, 0, 1), Share()))
         held, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        planning = cpu_seconds(lambda: next(split.blocks(Span(True, 2, 0, 1), Share())))
         figures = {
             "index on disk, bytes": size_of(folder / "many.cache"),
             "heap of a process that plans, bytes": held,
             "its peak, bytes": peak,
             "indexing, CPU-microseconds": indexing * 1e6,
+            "planning an epoch, CPU-microseconds": planning * 1e6,
         }
         print(f"\nFor each of {options.records:,} records in a folder of audio")
         print(table(["", "each"], [[name, number(total / options.records)] for name, total in figures.items()]))
+
+        wide = split_of(folder / "many", 16, batch_size=options.records // 4)
+        rows_each, steps = wide.rules.batch_size, wide.steps(1)
+        cost = cpu_seconds(lambda: deque(wide.blocks(Span(True, 1, 0, steps), Share(0, rows_each)), maxlen=0))
+        print(
+            f"\nA worker with one row of each batch of {rows_each:,}: {number(cost / steps / rows_each * 1e6)} "
+            "CPU-microseconds for each row of the whole batch"
+        )
 
 
 if __name__ == "__main__":

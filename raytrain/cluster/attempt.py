@@ -17,6 +17,7 @@ from typing import Any
 
 import ray
 import ray.train
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
 from raytrain.cluster.budget import Needs
 from raytrain.cluster.failures import Failure, Watch, first_line
@@ -83,15 +84,15 @@ class Attempt:
             start()
 
         start = partial(run_worker, work, self.mailbox, self._name, self.patience)
-        scaling = ray.train.ScalingConfig(
+        scaling = ScalingConfig(
             num_workers=self.workers, use_gpu="GPU" in self.needs.worker, resources_per_worker=self.needs.worker
         )
         # Retries are raytrain's, and so are checkpoints: Ray's storage holds nothing, and only the controller sees it.
-        never = ray.train.FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
+        never = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
         quiet = ray.train.LoggingConfig(log_level="ERROR")
         try:
             with tempfile.TemporaryDirectory(prefix="raytrain-", ignore_cleanup_errors=True) as storage:
-                run = ray.train.RunConfig(f"raytrain-{self._name}", storage, failure_config=never, logging_config=quiet)
+                run = RunConfig(f"raytrain-{self._name}", storage, failure_config=never, logging_config=quiet)
                 LeanTrainer(train_function, backend_config=PeersConfig(), scaling_config=scaling, run_config=run).fit()
         except Exception as error:
             self._error = error

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain.cluster.budget import Needs, Resources, describe, needs_of, shortage, summed, workers_fitting
 from raytrain.cluster.internals import core
+from raytrain.cluster.internals.autoscaler import possible_nodes
 from raytrain.cluster.preflight import Sights
 from raytrain.display import Line, Show
 from raytrain.errors import InputError, RunError
@@ -21,7 +22,6 @@ from raytrain.errors import InputError, RunError
 if TYPE_CHECKING:
     from raytrain.config.cluster import ClusterConfig
 
-NO_LIMIT = 4096  # nodes of one kind
 QUIET_WAIT_SECONDS = 3.0  # Ray takes a moment to free what the last run held
 CHECK_SECONDS = 60.0
 
@@ -33,14 +33,17 @@ class Nodes:
     live: dict[str, Resources]
     addresses: dict[str, str]
     possible: list[Resources]  # with all that an autoscaler may start; empty where there is none
+    open_ended: bool = False  # there is an autoscaler whose limits are unknown
 
     @classmethod
     def now(cls) -> Nodes:
         draining = core.draining_nodes()
         nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
-        possible = [kind for kind, most in core.node_types() for _ in range(NO_LIMIT if most < 0 else most)]
+        possible = possible_nodes()
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in nodes}
-        return cls({node["NodeID"]: node["Resources"] for node in nodes}, addresses, list(possible))
+        return cls(
+            {node["NodeID"]: node["Resources"] for node in nodes}, addresses, [*(possible or ())], possible is None
+        )
 
     @property
     def spread(self) -> bool:
@@ -50,7 +53,7 @@ class Nodes:
     @property
     def growing(self) -> bool:
         """Whether an autoscaler may add nodes."""
-        return len(self.possible) > len(self.live)
+        return self.open_ended or len(self.possible) > len(self.live)
 
     def needs(self, config: ClusterConfig) -> Needs:
         """`auto` means the GPUs that are up, or where none is, those of one node that the autoscaler can start."""
@@ -73,7 +76,7 @@ class Nodes:
 
     def refuse_if_too_small(self, needs: Needs) -> None:
         largest = max(list(self.live.values()), self.possible, key=lambda nodes: workers_fitting(needs.worker, nodes))
-        if workers_fitting(needs.worker, largest) < needs.min_workers:
+        if workers_fitting(needs.worker, largest) < needs.min_workers and not self.open_ended:
             raise InputError(shortage(needs, largest))
 
     def check(self, sights: Sights) -> None:

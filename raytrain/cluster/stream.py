@@ -86,7 +86,7 @@ class Stream:
         self, spans: Sequence[Span], share: Share, steps: int, closed: threading.Event
     ) -> Generator[Any, None, None]:
         """Every block after the first `steps` steps. After a lost task, a new execution goes on from where it was."""
-        splits = {True: self.data.train, False: self.data.valid}
+        splits = {True: self.data.train, False: self.data.valid or self.data.train}
         planned = cache(lambda training: max(1, splits[training].step_bytes() / share.world_size))
         sizes = deque([0], maxlen=1)
         while not closed.is_set() and (tasks := self._tasks(after(spans, steps), share, planned)):

@@ -77,7 +77,9 @@ def train(job: Job, interrupted: Callable[[], bool], show: Show, log: RayLog, co
 
 @contextlib.contextmanager
 def open_mailbox() -> Iterator[Any]:
-    mailbox = ray.remote(num_cpus=0, scheduling_strategy=here(), max_restarts=-1, max_task_retries=-1)(Mailbox).remote()
+    mailbox: Any = ray.remote(num_cpus=0, scheduling_strategy=here(), max_restarts=-1, max_task_retries=-1)(
+        Mailbox
+    ).remote()
     try:
         yield mailbox
     finally:
@@ -134,7 +136,8 @@ class _Changes:
 
     def _ask_for_more(self, nodes: Nodes) -> None:
         needs = self.attempt.needs
-        missing = min(needs.max_workers, workers_fitting(needs.worker, nodes.possible)) - self.attempt.workers
+        most = needs.max_workers if nodes.open_ended else workers_fitting(needs.worker, nodes.possible)
+        missing = min(needs.max_workers, most) - self.attempt.workers
         if self._request is None and missing > 0 and nodes.growing:
             self._request = self._stack.enter_context(demand(needs, missing))
         elif self._request is not None and is_placed(self._request):

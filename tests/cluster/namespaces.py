@@ -17,7 +17,7 @@ def why_not():
     """Why no such machine can be made here, or None."""
     if missing := [tool for tool in ("ip", "unshare", "nsenter") if not shutil.which(tool)]:
         return f"{missing[0]} is not installed"
-    trial = [*_UNSHARE, "sh", "-c", "ip link add a type veth peer name b && ip link add c type bridge"]
+    trial = [*_UNSHARE, "sh", "-c", "ip link add one type veth peer name two && ip link add switch type bridge"]
     done = subprocess.run(trial, capture_output=True, text=True)
     return f"namespaces cannot be made: {done.stderr.strip()}" if done.returncode else None
 

@@ -1,21 +1,21 @@
 """What raytrain relies on in Ray's private API. The head without a dashboard is checked in test_embedded.py."""
 
+import subprocess
+import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from raytrain.cluster.budget import MB, Reading
 from tests.ray_cluster import CPUS, wait_until
 
-pytestmark = [
-    pytest.mark.ray,
-    pytest.mark.usefixtures("ray_cluster"),
-    pytest.mark.filterwarnings("ignore:.ray_remote_args"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:.ray_remote_args")
 
 
-def test_the_lean_trainer_leaves_out_just_the_unused_callbacks():
+@pytest.mark.ray
+def test_the_lean_trainer_leaves_out_just_the_unused_callbacks(ray_cluster):
     from raytrain.cluster.internals.train import UNUSED_CALLBACKS, DataParallelTrainer, LeanTrainer
 
     stock, lean = (
@@ -24,7 +24,8 @@ def test_the_lean_trainer_leaves_out_just_the_unused_callbacks():
     assert stock - lean == set(UNUSED_CALLBACKS)
 
 
-def test_a_slow_reader_holds_back_new_tasks_but_blocks_none_and_nothing_spins(tmp_path, monkeypatch):
+@pytest.mark.ray
+def test_a_slow_reader_holds_back_new_tasks_but_blocks_none_and_nothing_spins(ray_cluster, tmp_path, monkeypatch):
     from raytrain.cluster.internals.data import _RunAhead
     from raytrain.cluster.pipeline import run_in_order
 
@@ -46,7 +47,8 @@ def test_a_slow_reader_holds_back_new_tasks_but_blocks_none_and_nothing_spins(tm
     assert len(list(results)) == 12 * 8 - 1
 
 
-def test_what_a_dead_driver_had_reserved_is_freed_for_the_next_run():
+@pytest.mark.ray
+def test_what_a_dead_driver_had_reserved_is_freed_for_the_next_run(ray_cluster):
     import ray
 
     from raytrain.cluster.budget import needs_of
@@ -66,3 +68,27 @@ def test_what_a_dead_driver_had_reserved_is_freed_for_the_next_run():
     room = wait_for_room(needs_of(ClusterConfig(workers=(2, 3))), 60, print, lambda: False)
     assert room.workers >= 2
     assert ray.util.placement_group_table(group)["state"] == "REMOVED"
+
+
+def test_the_autoscalers_limits_are_read_from_the_config_of_its_monitor(monkeypatch):
+    """Ray writes the monitor's command line; a process that only sleeps stands in for one that would call a cloud."""
+    from ray._private import services
+
+    from raytrain.cluster.internals.autoscaler import _ask_monitor
+
+    monkeypatch.setattr(services, "start_ray_process", lambda command, *rest, **options: command)
+
+    def answer(config, v2):
+        command = services.start_monitor("127.0.0.1:7", "logs", autoscaling_config=config, autoscaler_v2=v2)
+        with subprocess.Popen([sys.executable, "-c", "input()", *command[1:]], stdin=subprocess.PIPE) as monitor:
+            try:
+                return _ask_monitor("7")
+            finally:
+                monitor.kill()
+
+    for v2 in (False, True):
+        assert answer(None, v2) == []
+        assert answer(Path(__file__).parents[2] / "cluster.yaml", v2).count({"CPU": 8, "GPU": 1}) == 8
+    assert answer("unreadable.yaml", True) is None
+    monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start --head --no-monitor")
+    assert _ask_monitor("7") is None

@@ -31,15 +31,15 @@ def test_cluster_yaml_fits_rays_schema_and_mounts_files_that_exist():
 
 
 def test_a_run_is_budgeted_against_the_nodes_that_cluster_yaml_may_start():
+    from raytrain.cluster.internals.autoscaler import nodes_in
     from raytrain.cluster.nodes import Nodes
 
-    kinds = CLUSTER["available_node_types"].values()
-    possible = [kind["resources"] for kind in kinds for _ in range(kind.get("max_workers", 1))]
-    asleep = Nodes({"head": {}}, {}, possible)
+    asleep = Nodes({"head": {}}, {}, nodes_in(CLUSTER))
     assert (asleep.spread, asleep.needs(ClusterConfig()).total()) == (True, {"CPU": 5, "GPU": 1})
     asleep.refuse_if_too_small(asleep.needs(ClusterConfig(workers=8)))
     with pytest.raises(InputError, match="room for 8"):
         asleep.refuse_if_too_small(asleep.needs(ClusterConfig(workers=9)))
+    replace(asleep, possible=[], open_ended=True).refuse_if_too_small(asleep.needs(ClusterConfig(workers=9)))
     awake = replace(asleep, live={"head": {}, "gpu": {"CPU": 8, "GPU": 1}})
     hungry = awake.needs(ClusterConfig(data_tasks=20))
     assert plan_reading(hungry, 1, list(awake.live.values()), 7, awake.growing).cpus == 1  # so data nodes are started

@@ -7,7 +7,6 @@ from typing import Any
 
 import ray
 from ray._private import accelerators, node, parameter, ray_constants, state, utils, worker
-from ray._raylet import AuthenticationTokenLoader
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
@@ -22,9 +21,8 @@ class _BareHead(node.Node):
 
 def start_head(folder: str, **resources: Any) -> str:
     """Start a head node that dies with this thread, with no dashboard, autoscaler or log monitor. Gives its address."""
-    settings = parameter.RayParams(
-        temp_dir=folder, include_dashboard=False, no_monitor=True, include_log_monitor=False, **resources
-    )
+    extras: dict[str, Any] = {"include_dashboard": False, "no_monitor": True, "include_log_monitor": False}
+    settings = parameter.RayParams(temp_dir=folder, **extras, **resources)
     return _BareHead(settings, head=True, shutdown_at_exit=False, spawn_reaper=True, ray_init_cluster=True).gcs_address
 
 
@@ -37,7 +35,7 @@ def usable_cores() -> int:
 
 def count_gpus() -> int:
     """The GPUs that this process may use, found without loading torch."""
-    kind = accelerators.get_accelerator_manager_for_resource("GPU")
+    kind: Any = accelerators.get_accelerator_manager_for_resource("GPU")
     count, visible = kind.get_current_node_num_accelerators(), kind.get_current_process_visible_accelerator_ids()
     return count if visible is None else min(count, len([name for name in visible if name != "-1"]))
 
@@ -64,17 +62,11 @@ def notices_to(write: Callable[[str], None]) -> Iterator[None]:
 
 def forget_token() -> None:
     """Have Ray look for its token again, since a process may use one cluster after another."""
-    AuthenticationTokenLoader.instance().reset_cache()
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
 def draining_nodes() -> set[str]:
     return set(state.state.get_draining_nodes())
-
-
-def node_types() -> list[tuple[dict[str, float], int]]:
-    """The resources of each kind of node that an autoscaler may start, and how many at most (-1: no limit)."""
-    config = state.state.get_cluster_config()
-    return [(dict(group.resources), group.max_count) for group in config.node_group_configs] if config else []
 
 
 def free_resources() -> dict[str, dict[str, float]]:
