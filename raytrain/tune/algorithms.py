@@ -74,6 +74,7 @@ def build_scheduler(base: Base, given: Any = None) -> TrialScheduler:
         resample_probability=config.resample_probability,
         custom_explore_fn=partial(within_bounds, mutations),
         log_config=False,
+        synch=True,  # else trials are compared at different epochs, and the first to report cannot be copied
     )
 
 

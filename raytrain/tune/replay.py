@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule, TrialScheduler
@@ -116,6 +116,19 @@ class Search(SearchAlgorithm):
         self.ended.append(trial)
 
 
+class _WithoutFailed:
+    """Tune's controller counts a failed trial as live, and synchronous PBT waits for every live one."""
+
+    def __init__(self, controller: Any) -> None:
+        self._controller = controller
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._controller, name)
+
+    def get_live_trials(self) -> set[Trial]:
+        return {trial for trial in self._controller.get_live_trials() if not trial.is_finished()}
+
+
 class Scheduler(TrialScheduler):
     """Gives a resumed trial its params back, and shows `inner` the epochs that were reported to the last driver."""
 
@@ -146,7 +159,7 @@ class Scheduler(TrialScheduler):
             self._inner.on_trial_add(tune_controller, trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict) -> str:
-        return self._inner.on_trial_result(tune_controller, trial, result)
+        return self._inner.on_trial_result(cast(Any, _WithoutFailed(tune_controller)), trial, result)
 
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: dict) -> None:
         self._inner.on_trial_complete(tune_controller, trial, result)
@@ -158,7 +171,7 @@ class Scheduler(TrialScheduler):
         self._inner.on_trial_remove(tune_controller, trial)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        """A synchronous scheduler would keep all trials paused for ever while it waits for one that has failed."""
+        """A synchronous scheduler would keep all trials paused for ever if the last one that it waits for ends."""
         chosen = self._inner.choose_trial_to_run(tune_controller)
         if chosen is not None or not self._search.is_finished():
             return chosen

@@ -101,17 +101,16 @@ def test_pbt_copies_weights_and_history_and_changes_the_rate(tmp_path):
     assert evaluate(root / "trial_002")["loss"] == pytest.approx(weak.score)
 
 
-def test_a_trial_that_raises_or_diverges_is_recorded_and_one_that_is_killed_goes_on(tmp_path):
+def test_a_trial_that_raises_is_recorded_and_one_that_is_killed_goes_on(tmp_path):
     config, lines = sweep_config(tmp_path, {"train.epochs": 4}, die=["trial_001", 2]), []
-    result = sweep(config, {"options.mood": {"grid": ["fine", "diverges", "raises"]}}, concurrency=1, show=lines.append)
+    result = sweep(config, {"options.mood": {"grid": ["fine", "raises"]}}, concurrency=1, show=lines.append)
 
-    killed, diverged, raised = result.trials
+    killed, raised = result.trials
     assert (killed.status, result.best) == ("finished", killed)
     own = [line for line in diary(tmp_path) if line["trial"] == "trial_001"]
     assert [line["epoch"] for line in own] == [1, 2, 3, 4] and own[0]["pid"] != own[1]["pid"]
-    assert (diverged.status, diverged.epochs, diverged.score) == ("failed", 2, None) and "diverged" in diverged.error
     assert raised.status == "failed" and "sweep_tasks.py" in raised.error
-    assert "trial_003 failed: KeyError: 'no such thing'" in result.summary()
+    assert "trial_002 failed: KeyError: 'no such thing'" in result.summary()
     assert sum("retry 1 of 3" in getattr(line, "text", "") for line in lines) == 1
 
 
@@ -189,3 +188,59 @@ def test_pbt_runs_on_an_object_store(tmp_path, s3):
     epochs = {(line["trial"], line["epoch"]): line for line in diary(tmp_path)}
     assert epochs["trial_002", 2]["before"] == epochs["trial_001", 1]["after"]
     assert evaluate(result.output)["loss"] == pytest.approx(result.best.score)
+
+
+@pytest.mark.slow
+def test_a_population_that_trains_side_by_side_outlives_a_kill_and_keeps_its_lines_of_descent(tmp_path):
+    config, space = (
+        sweep_config(tmp_path, {"train.epochs": 8}, die=["trial_002", 3]),
+        {LR: {"loguniform": [1e-6, 3e-2]}},
+    )
+    result = sweep(config, space, samples=4, scheduler="pbt", concurrency=2, show=show_nothing)
+
+    assert [(trial.status, trial.epochs) for trial in result.trials] == [("finished", 8)] * 4
+    assert (tmp_path / "diary.died").exists()
+    assert any(trial.copies for trial in result.trials)
+    lines = diary(tmp_path)
+    made = {(line["epoch"], line["after"]) for line in lines}
+    assert all((line["epoch"] - 1, line["before"]) in made for line in lines if line["epoch"] > 1)
+    assert all(1e-6 <= line["lr"] <= 3e-2 for line in lines)
+    for trial in result.trials:
+        assert evaluate(tmp_path / "sweep" / trial.trial)["loss"] == pytest.approx(trial.score)
+
+    # With no trial left to run, the same sweep only does what is missing.
+    again = sweep(config, space, samples=4, scheduler="pbt", soup=True, show=show_nothing)
+    assert again.soup["trials"][0] == result.best.trial and diary(tmp_path) == lines
+
+
+@pytest.mark.slow
+def test_the_callback_averages_the_trials_of_a_restored_tuner(tmp_path):
+    from ray import tune
+
+    from raytrain.tune import NBestCallback, trainable
+
+    config = sweep_config(tmp_path, die=["trial", 2])
+    tune.Tuner(
+        trainable(config),
+        param_space={LR: 3e-2},
+        tune_config=tune.TuneConfig(trial_name_creator=lambda trial: "trial"),
+        run_config=tune.RunConfig(name="mine", storage_path=str(tmp_path), callbacks=[NBestCallback()]),
+    ).fit()
+    assert recorded(tmp_path / "sweep")["trials"][0]["status"] == "failed"
+
+    tune.Tuner.restore(str(tmp_path / "mine"), trainable(config), resume_errored=True).fit()
+    (trial,) = recorded(tmp_path / "sweep")["trials"]
+    assert (trial["status"], len(trial["averaged"])) == ("finished", 2)
+    assert [line["epoch"] for line in diary(tmp_path)] == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_pbt_goes_on_copying_when_the_trial_that_all_wait_for_diverges(tmp_path):
+    space = {LR: {"grid": [3e-2, 1e-7]}, "options.mood": {"grid": ["fine", "diverges"]}}
+    config = sweep_config(tmp_path, {"train.epochs": 5})
+    result = sweep(config, space, scheduler="pbt", concurrency=1, show=show_nothing)
+
+    failed = [trial for trial in result.trials if trial.status == "failed"]
+    assert [(trial.epochs, trial.score, trial.error[:8]) for trial in failed] == [(2, None, "diverged")] * 2
+    others = [trial for trial in result.trials if trial not in failed]
+    assert all(trial.epochs == 5 for trial in others) and any(trial.copies for trial in others)
