@@ -66,5 +66,5 @@ def _marks(series: Sequence[Series], mark: Marked, stat: str, name_criterion: bo
     added = [Series(label, [point for point in ranked.points if point[0] in mark.epochs], ranked.colour, "rings")]
     if (level := finite((mark.scores or {}).get(stat))) is not None:
         ends = [(ranked.points[0][0], level), (ranked.points[-1][0], level)]
-        added.append(Series("average", ends, COLOURS[3], "dashed"))
+        added.append(Series("their average", ends, COLOURS[3], "dashed"))
     return added

@@ -23,7 +23,7 @@ _READERS = 16  # an object store answers slowly, but many requests at once
 
 def sweep_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
     by = Criterion.parse(result["by"])
-    trials = _ranked(result["trials"], by)
+    trials = _ranked([{**trial, "params": _dotted(trial["params"])} for trial in result["trials"]], by)
     with ThreadPoolExecutor(_READERS) as pool:
         histories = list(pool.map(lambda trial: _history(RunFolder(folder.root / trial["trial"])), trials))
     keys = list(dict.fromkeys(key for trial in trials for key in trial["params"]))
@@ -40,6 +40,14 @@ def sweep_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
         charts=[chart for chart in charts if chart is not None],
         config=dump_yaml(folder.read_config()),
     )
+
+
+def _dotted(params: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A Tuner of the user's own may nest its parameters."""
+    flat: dict[str, Any] = {}
+    for key, value in params.items():
+        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {f"{prefix}{key}": value}
+    return flat
 
 
 def _ranked(trials: Sequence[Trial], by: Criterion) -> list[Trial]:

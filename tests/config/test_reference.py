@@ -10,7 +10,9 @@ from raytrain.config.editors import held, sections
 from raytrain.config.reference import json_schema, reference_page
 
 ROOT = Path(__file__).parents[2]
-CONFIGS = [*sorted(ROOT.glob("examples/*/*.yaml")), ROOT / "raytrain/starter/project/config.yaml"]
+FILES = [*sorted(ROOT.glob("examples/*/*.yaml")), ROOT / "raytrain/starter/project/config.yaml"]
+# Those for Kubernetes and for Ray's launcher are no configs of ours.
+CONFIGS = [path for path in FILES if not {"apiVersion", "cluster_name"} & yaml.safe_load(path.read_text()).keys()]
 SMALLEST = {"task": "a.py:A", "output": "exp", "data": {"train": "a.csv", "valid": "b.csv", "batch_size": 2}}
 
 

@@ -48,6 +48,12 @@ def test_each_of_hundreds_of_trials_has_its_row_its_curve_and_its_dot(tmp_path):
     assert "against lr" in page.text and "against seed" not in page.text
 
 
+def test_nested_parameters_get_a_column_and_a_chart_each(tmp_path):
+    scripted_sweep(tmp_path, [trial(name, 1.0, train={"optimizer": {"lr": lr}}) for name, lr in (("a", 1), ("b", 2))])
+    page = Page(tmp_path)
+    assert "train.optimizer.lr" in page.rows[0] and "against train.optimizer.lr" in page.text
+
+
 def test_numbers_stand_on_a_scale_and_other_values_side_by_side():
     trials = [trial("a", 1.0, lr=1e-4, kind=True), trial("b", 2.0, lr=1e-1, kind=[1, 2]), trial("c", 3.0, kind=None)]
     lr, kind = (_against(key, trials, Criterion.parse("valid.loss:min")) for key in ("lr", "kind"))
