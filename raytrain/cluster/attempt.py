@@ -20,7 +20,7 @@ import ray.train
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
 from raytrain.cluster.budget import Needs
-from raytrain.cluster.failures import Failure, Watch, first_line
+from raytrain.cluster.failures import START_SECONDS, Failure, Watch, first_line
 from raytrain.cluster.internals.core import adopt_group, remove_group
 from raytrain.cluster.internals.train import LeanTrainer
 from raytrain.cluster.link import Link
@@ -63,7 +63,7 @@ class Attempt:
         # On the main thread, `fit` would take SIGINT for itself and kill the workers.
         fitting = threading.Thread(target=self._fit, args=(work,), name="raytrain-fit", daemon=True)
         fitting.start()
-        deadline = math.inf
+        deadline, start_by = math.inf, time.monotonic() + max(self.stuck_seconds, START_SECONDS)
         try:
             while fitting.is_alive() and time.monotonic() < deadline:
                 fitting.join(POLL_SECONDS)
@@ -71,6 +71,8 @@ class Attempt:
                 self._collect(saving, watch)
                 if saving and not self._actors:
                     return None  # nothing to save yet; workers that start later are told to quit
+                if not self._actors and time.monotonic() > start_by:
+                    raise RunError("Ray Train has started no worker within cluster.stuck_seconds; see logs/ray.log")
                 if self._failures:
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
                 elif verdict := watch.verdict(time.monotonic()):

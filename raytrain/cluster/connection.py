@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 import ray
 import ray.data
 import ray.train
+import ray.util.client
 
 from raytrain.cluster.failures import first_line
 from raytrain.cluster.internals import core
@@ -68,6 +69,11 @@ def joined(address: str) -> Iterator[None]:
     finally:
         with _own_signal_handlers():
             ray.shutdown()
+
+
+def refuse_ray_client() -> None:
+    if ray.util.client.ray.is_connected():
+        raise InputError("raytrain cannot run through Ray Client (ray://); use `ray job submit`, or run on a node")
 
 
 def _check_reachable(address: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import secrets
@@ -13,11 +14,13 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raytrain.cluster.budget import MB, needs_of
 from raytrain.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from raytrain.config.cluster import ClusterConfig
 
+WORKER_BYTES = 500 * MB  # a worker and its data task, before there is any model
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which means loopback only, on Linux too
@@ -40,6 +43,7 @@ class Embedded:
 
     def __init__(self, config: ClusterConfig, runs: int = 1, **node: Any) -> None:
         """`node` replaces what the node would declare, such as `num_cpus`."""
+        _check_memory(config)
         self.environment = _token()  # what the driver needs to connect
         environment = {**_DEFAULTS, **os.environ, **_SETTINGS, **self.environment, **_visible_gpus(config)}
         for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_GCS_SERVER_PORT", "RAY_REDIS_ADDRESS"):
@@ -80,11 +84,23 @@ class Embedded:
             os.killpg(self._process.pid, signal.SIGKILL)  # it has no workers yet, which have groups of their own
         elif self._process.poll() is None:
             # Closing is not enough where a forked child of this process holds the pipe as well.
-            os.write(self._process.stdin.fileno(), b"\n")
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._process.stdin.fileno(), b"\n")
         self._process.stdin.close()
         self._process.stdout.close()
         self._process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _check_memory(config: ClusterConfig) -> None:
+    """CPUs can be made up, but memory cannot: a config that was meant for a cluster must not bring down a laptop."""
+    workers = needs_of(config).min_workers
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if workers > max(1, room := memory // WORKER_BYTES):
+        raise InputError(
+            f"the run needs {workers} workers, but this machine's {memory / 1e9:.0f} GB of memory are room for {room} "
+            "at most; lower cluster.workers, or run on a cluster"
+        )
 
 
 def _token() -> dict[str, str]:

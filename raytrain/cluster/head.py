@@ -45,7 +45,7 @@ def main(settings: dict[str, Any]) -> None:
 def node_resources(config: ClusterConfig, runs: int, gpus: int, cores: int) -> dict[str, Any]:
     """What the node declares: its GPUs, and as many CPUs as `runs` runs and their drivers need, real or not."""
     needs = needs_of(config, gpus, cores)
-    cpus = runs * (needs.total()["CPU"] + (runs > 1))
+    cpus = runs * (needs.total()["CPU"] + 1) if runs > 1 else needs.total(needs.min_workers)["CPU"]
     store = config.object_store_mb and config.object_store_mb * MB
     return {"num_cpus": max(cores, math.ceil(cpus)), "num_gpus": gpus, "object_store_memory": store}
 

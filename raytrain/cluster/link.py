@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from raytrain.cluster.failures import users_frames
+from raytrain.cluster.failures import Failure, users_frames
 from raytrain.cluster.messages import Pulse
 from raytrain.display import Progress
 
@@ -69,7 +69,10 @@ class Link:
             if isinstance(event, Progress) and isinstance(last, Progress) and last.done < last.total:
                 events.pop()
             events.append(event)
-        return cloudpickle.dumps([*events, self._pulse()])
+        try:
+            return cloudpickle.dumps([*events, self._pulse()])
+        except Exception as error:
+            return cloudpickle.dumps([Failure("input", f"run.show was given something that cannot be sent: {error}")])
 
     def _pulse(self) -> Pulse:
         beats, waiting = (self.team.beats, self.team.waiting) if self.team else (0, False)

@@ -106,6 +106,7 @@ class Cluster:
         from raytrain.cluster import connection
         from raytrain.cluster.internals.core import notices_to
 
+        connection.refuse_ray_client()
         enter = self._stack.enter_context
         enter(connection.environment(connection.TRAIN_SETTINGS))
         enter(chatter_to(self._log.write))

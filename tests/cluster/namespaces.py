@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,8 +33,11 @@ class Machine:
         return ["nsenter", f"--target={self.init}", "--net", "--mount", "--pid", "env", "-C", folder, *arguments]
 
     def run(self, *arguments, folder="/", check=True):
-        options = {"env": self.environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        done = subprocess.run(self.command(*arguments, folder=folder), **options, timeout=240)
+        with tempfile.TemporaryFile("w+") as output:  # a daemon would keep a pipe open
+            options = {"env": self.environment, "stdout": output, "stderr": output, "timeout": 240}
+            done = subprocess.run(self.command(*arguments, folder=folder), **options)
+            output.seek(0)
+            done.stdout = output.read()
         assert not (check and done.returncode), done.stdout
         return done
 

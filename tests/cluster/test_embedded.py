@@ -11,7 +11,7 @@ import pytest
 import soundfile
 
 from raytrain import Config, InputError, Trainer
-from raytrain.cluster.embedded import _visible_gpus
+from raytrain.cluster.embedded import Embedded, _visible_gpus
 from raytrain.config.cluster import ClusterConfig
 from tests.cluster.probes import Events
 from tests.cluster.project import Command, read_json, write_project
@@ -218,3 +218,18 @@ def test_a_gpu_number_beyond_the_visible_ones_is_refused(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     with pytest.raises(InputError, match="gpu:2, but CUDA_VISIBLE_DEVICES='4,6' leaves 2"):
         _visible_gpus(ClusterConfig(device="gpu:2"))
+
+
+def test_more_workers_than_memory_could_hold_are_refused_before_anything_starts():
+    with pytest.raises(InputError, match=r"needs 100000 workers.*GB of memory"):
+        Embedded(ClusterConfig(workers=100_000))
+
+
+def test_the_node_declares_the_cpus_that_its_runs_need():
+    from raytrain.cluster.head import node_resources
+
+    def cpus(runs, cores, **keys):
+        return node_resources(ClusterConfig(**keys), runs, 0, cores)["num_cpus"]
+
+    assert (cpus(1, 2, workers=3), cpus(1, 64, workers=3), cpus(4, 2, workers=2)) == (6, 64, 20)
+    assert cpus(1, 2, workers=(1, 500)) == 2

@@ -40,6 +40,7 @@ def three_machines(tmp_path, ray_env):
         environment = {name: value for name, value in ray_env.items() if not name.lower().endswith("_proxy")} | {
             **ENVIRONMENT,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONUNBUFFERED": "1",
             "RAY_TMPDIR": scratch,
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",  # `ray start` even reports that reports are off
@@ -105,6 +106,7 @@ def test_a_job_outlives_a_node_and_a_stop_and_ends_with_the_unbroken_runs_weight
     assert f"saved at step {last_step}; to resume" in text
 
     flag.unlink()
+    (project / "notes.txt").write_text("This moves the job's copy of the project to another path.")
     assert "epoch 12/12" in head.run(*submit("resumed", "s3.yaml"), folder=str(project)).stdout
     head.run(sys.executable, "-c", FETCH, output, str(tmp_path / "fetched.pth"))
     assert same_bits(weights(tmp_path / "fetched.pth"), weights(unbroken.weights))
