@@ -1,6 +1,7 @@
 """Text files in the encodings that editors and spreadsheets save."""
 
 import codecs
+import re
 
 from raytrain.errors import InputError
 
@@ -22,6 +23,8 @@ def decode_text(raw: bytes | bytearray, where: str) -> str:
         except UnicodeDecodeError:
             continue
         if "\0" not in text:
+            if encoding == "cp1252":
+                _refuse_other_encodings(raw, where)
             return text.replace("\r\n", "\n").replace("\r", "\n")
         if (
             text[: text.index("\0")].replace("\t", " ").replace("\r", "").replace("\n", "").isprintable()
@@ -32,6 +35,19 @@ def decode_text(raw: bytes | bytearray, where: str) -> str:
                 f"{where} line {line}: holds a NUL character, so it is damaged or not a text file; remove it"
             )
     raise InputError(f"{where}: not a text file in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
+
+
+def _refuse_other_encodings(raw: bytes | bytearray, where: str) -> None:
+    """Nearly any bytes decode as Windows-1252, which would turn every letter beyond ASCII into nonsense."""
+    text = raw.decode("utf-8", "replace")
+    wrong = text.count("\ufffd")
+    if len(text) - len(text.encode("ascii", "ignore")) > 2 * wrong:
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
+        raise InputError(f"{where} line {line}: is cut short, or is not UTF-8 like the rest; save it all as UTF-8")
+    # Western languages have accented letters here and there, and other scripts have nothing else.
+    in_runs = sum(len(run) for run in re.findall(rb"[\xa1-\xff]{4,}", raw) if len(set(run)) > 2)
+    if 2 * in_runs > len(raw) - len(raw.decode("ascii", "ignore")):
+        raise InputError(f"{where}: seems to be in an encoding such as GBK or Windows-1251; save it as UTF-8")
 
 
 def _likely_encodings(raw: bytes | bytearray) -> tuple[str, ...]:

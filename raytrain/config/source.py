@@ -51,10 +51,14 @@ class Source(Section):
 
 def split_triple(value: Any) -> tuple[str, str, str] | None:
     """ESPnet's `path,name,type`, given as text or as a list of three; None for anything else."""
-    if isinstance(value, list | tuple) and len(value) == 3 and all(isinstance(each, str) for each in value[1:]):
+    if isinstance(value, list | tuple) and len(value) == 3 and all(_is_word(each) for each in value[1:]):
         value = ",".join(map(str, value))
     match = _TRIPLE.fullmatch(value) if isinstance(value, str) else None
     return (match["path"].strip(), match["name"], match["type"]) if match else None
+
+
+def _is_word(value: Any) -> bool:
+    return isinstance(value, str) and "," not in value  # or three triples would pass for one
 
 
 def as_sources(value: Any) -> Any:

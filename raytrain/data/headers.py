@@ -6,13 +6,14 @@ import io
 import math
 import re
 import struct
+import tokenize
 import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data.media import kaldi_reader, open_file, open_sound
+from raytrain.data.media import ARCHIVED, archived_sound, kaldi_reader, open_file, open_sound
 from raytrain.errors import InputError
 
 AUDIO_SUFFIXES = ("wav", "wave", "flac", "mp3", "ogg", "oga", "opus", "sph", "aif", "aiff", "au", "caf", "w64", "rf64")
@@ -81,8 +82,13 @@ def _parse(file: Any, path: str, content: pa.Buffer | None, offset: int | None, 
         return _kaldi(head, start, size)
     if head.startswith(b"RIFF") and head[8:12] == b"WAVE" and (header := _wav(file, start, size)):
         return header
+    if offset and head.startswith(ARCHIVED):
+        sound = archived_sound(path, offset)
+        return _sound(pa.BufferReader(sound), path, sound, sound[:SAMPLE_BYTES].to_pybytes(), sound.size)._replace(
+            byte=offset
+        )
     if offset is not None:
-        raise ValueError(f"there is no binary Kaldi matrix or 16-bit WAV at byte {offset}")
+        raise ValueError(f"there is no binary Kaldi matrix or audio at byte {offset}")
     if head.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer; run git lfs pull")
     if head.startswith(b"NIST") and b"shorten" in head[:1024]:
@@ -162,7 +168,10 @@ def _npy(file: Any, start: int, size: int) -> Header:
     file.seek(start)
     version = np.lib.format.read_magic(file)
     read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    shape, fortran, dtype = read(file)
+    try:
+        shape, fortran, dtype = read(file)
+    except (tokenize.TokenError, SyntaxError, TypeError):
+        raise ValueError("its header is damaged") from None
     if dtype.kind not in "biufc" or not shape:
         raise ValueError(f"it holds {dtype} of shape {shape}, not numbers with a time axis")
     _need(size - file.tell(), math.prod(shape) * dtype.itemsize)

@@ -15,7 +15,7 @@ from raytrain.data.cache import Built, cached, key_of, stamp_all, writing
 from raytrain.data.corpus import Corpus, ParallelMap, serial_map
 from raytrain.data.headers import split_offset
 from raytrain.data.index_file import serialise, write_named_by_content
-from raytrain.data.listing import TEXT, Listing, Origin, Work
+from raytrain.data.listing import ID_NAMES, TEXT, Listing, Origin, Work
 from raytrain.data.preparing import prepare_corpus
 from raytrain.data.screening import finish
 from raytrain.data.sources import find_origin
@@ -57,6 +57,7 @@ def _build(origin: Origin, work: Work) -> Built:
         raise InputError(f"cannot read {origin.name}: {error}") from None
     if not len(listing):
         raise InputError(f"{origin.name} has no records")
+    measuring.keep_times(listing, work.source.rename)
     _choose_fields(origin.name, listing, work.source)
     measuring.find_paths(listing, work)
     _name_records(listing)
@@ -81,7 +82,7 @@ def _choose_fields(name: str, listing: Listing, source: Source) -> None:
         dict.fromkeys(field for kind in ("value", "length", "entry", "codec") for field in listing.named(kind))
     )
     for key, wanted in (("fields", source.fields), ("rename", list(source.rename))):
-        if unknown := [field for field in wanted if field not in known and field.lower() != "id"]:
+        if unknown := [field for field in wanted if field not in known and field.lower() not in ID_NAMES]:
             raise InputError(f"{key}: {name} has no field '{unknown[0]}'; {suggest(unknown[0], known)}")
     dropped = set(known) - {*source.fields, *source.rename} if source.fields else set()
     new_names = [source.rename.get(field, field) for field in known if field not in dropped]
@@ -103,6 +104,10 @@ def _choose_fields(name: str, listing: Listing, source: Source) -> None:
 
 def _name_records(listing: Listing) -> None:
     """Without an id column, a record is named after its file if that tells it apart, and else by its number."""
+    if "value:utt_id" in listing.columns:
+        listing.notes.append(
+            f"{listing.files[0]}: a batch's utt_id holds the column id; to keep the column utt_id, rename it"
+        )
     if "id" in listing.columns:
         try:
             listing.columns["id"] = listing.columns["id"].cast(TEXT).fill_null("")

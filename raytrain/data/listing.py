@@ -3,6 +3,7 @@
 Besides the columns of `index_file`, a listing may have, for a field F: `form:F` (type and shape of each record),
 `digest:F`, `problem:F`, `entry:F` (a path as the source wrote it), `listed:F` (where, if in another file than the
 record), `stem:F` (the name of an embedded file) and `begin:F`, `end:F` (seconds). `problem:` is the whole record's.
+`offset` and `duration` are copies of the source's columns that cut audio, which stay if those fields are left out.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ from raytrain.files import Location
 
 TEXT = pa.large_string()
 ID_NAMES = ("id", "utt_id")
+TIME_NAMES = ("offset", "duration")
+RATE_NAMES = ("sample_rate", "sampling_rate")
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,12 @@ class Origin:
 
 def find_id(names: Sequence[str]) -> str | None:
     return next((name for wanted in ID_NAMES for name in names if name.strip().lower() == wanted), None)
+
+
+def is_needed(column: str, source: Source) -> bool:
+    """`fields` chooses what a batch holds. It must not change a record's name, its extent or its rate."""
+    chosen = not source.fields or column in (*source.fields, *source.rename)
+    return chosen or column.lower() in (*ID_NAMES, *TIME_NAMES, *RATE_NAMES)
 
 
 def form_of(dtype: Any, shape: Sequence[int]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain.data.headers import AUDIO_SUFFIXES, UNREADABLE_SUFFIXES, Header, read_header, split_offset
-from raytrain.data.listing import TEXT, Listing, Work, form_of, repeated
+from raytrain.data.listing import TEXT, TIME_NAMES, Listing, Work, form_of, repeated
 from raytrain.data.media import resampled_length
 from raytrain.data.parallel import overlapped
 from raytrain.data.ragged import is_number
@@ -24,11 +25,23 @@ FILES_PER_JOB = 512
 OVERSHOOT_SECONDS = 0.5  # a segment may end this far past its recording, as in Kaldi
 ROUNDING_SECONDS = 0.01  # a duration this near to the file's means the whole file
 PATH_PATTERN = rf"(?i)\.(?:{'|'.join(AUDIO_SUFFIXES + UNREADABLE_SUFFIXES)}|npy|ark:\d+)\s*$"
+_NEMO = "audio_filepath"
+_LIKE_A_START = re.compile(r"(?i)(offset|onset|(start|begin)(_?(time|sec\w*|s|ms|sample|frame))?)")
+
+
+def keep_times(listing: Listing, rename: dict[str, str]) -> None:
+    """Before fields are chosen. A column cuts by its new name, and in NeMo's manifests by its old one too."""
+    columns = listing.named("value")
+    old = {name.lower(): name for name in columns}
+    named = (old if _NEMO in old else {}) | {rename.get(name, name).lower(): name for name in columns}
+    listing.columns |= {key: listing.columns[f"value:{named[key]}"] for key in TIME_NAMES if key in named}
 
 
 def find_paths(listing: Listing, work: Work) -> None:
     """Take the text columns that name audio or arrays as entries."""
-    has_sequences = bool(listing.named("length") or listing.named("codec"))
+    has_signals = bool(listing.named("codec") or listing.named("rate")) or any(
+        "float" in str(listing.columns[f"form:{name}"].unique().to_pylist()) for name in listing.named("form")
+    )
     for name in () if listing.final else listing.named("value"):
         values = listing.columns[f"value:{name}"]
         if values.type != TEXT:
@@ -38,8 +51,15 @@ def find_paths(listing: Listing, work: Work) -> None:
         if not len(sample) or pc.mean(pc.match_substring_regex(sample, PATH_PATTERN)).as_py() < 0.5:
             continue
         # Tables that hold samples often also say which files those once came from.
-        if not has_sequences or _root_of(sample.to_pylist(), _roots(listing, work, 0, name)) is not None:
+        entries, roots = sample.to_pylist(), _roots(listing, work, 0, name)
+        if not has_signals or _root_of(entries, roots) is not None:
             listing.columns[f"entry:{name}"] = pc.utf8_trim_whitespace(listing.columns.pop(f"value:{name}"))
+        elif not listing.named("rate"):
+            listing.watched.append(resolve(entries[0], roots[0]))
+            listing.notes.append(
+                f"{listing.files[0]}: '{name}' arrives as text, since '{entries[0]}' is not found (looked in "
+                f"{roots[0]}); give the source a root, or fields without it"
+            )
 
 
 def resolve_paths(listing: Listing, work: Work) -> None:
@@ -120,6 +140,8 @@ def cut_clips(listing: Listing, work: Work) -> None:
         starts = np.zeros(len(listing), np.int64)
         if rates.any() and (times := _times(listing, name)):
             starts, frames = _segments(listing, name, *times, frames, rates)
+        elif rates.any():
+            _note_unused_times(listing, name)
         lengths = frames
         if work.sample_rate:
             lengths = np.where(rates > 0, resampled_length(frames, np.maximum(rates, 1), work.sample_rate), frames)
@@ -127,6 +149,19 @@ def cut_clips(listing: Listing, work: Work) -> None:
             listing.columns[f"form:{name}"] = repeated(form_of("float32", ()), frames > 0)
         for kind, values in (("start", starts), ("frames", frames), ("length", lengths)):
             listing.columns[f"{kind}:{name}"] = pa.array(values)
+
+
+def _note_unused_times(listing: Listing, name: str) -> None:
+    starts = [column for column in listing.named("value") if _LIKE_A_START.fullmatch(column)]
+    if (
+        starts
+        and f"stem:{name}" not in listing.columns
+        and len(listing.columns[f"path:{name}"].unique()) < len(listing)
+    ):
+        listing.notes.append(
+            f"{listing.files[0]}: records share files, and each gets the whole of its '{name}': '{starts[0]}' does "
+            "not cut it. Columns named offset and duration, in seconds, do"
+        )
 
 
 def _read_some(paths: list[str]) -> pa.Table:
@@ -156,17 +191,20 @@ def _times(listing: Listing, name: str) -> tuple[np.ndarray, np.ndarray] | None:
     """Each record's begin and end in seconds, NaN where not given: from Kaldi's segments, or NeMo's columns."""
     if f"begin:{name}" in listing.columns:
         return listing.numbers(f"begin:{name}"), listing.numbers(f"end:{name}")
-    given = {each.lower(): each for each in listing.named("value") if each.lower() in ("offset", "duration")}
-    nemo = listing.stored_as.get(name, name).lower() == "audio_filepath"
-    if len(given) < (1 if nemo else 2):
+    given = [key for key in TIME_NAMES if key in listing.columns]
+    if len(given) < (1 if listing.stored_as.get(name, name).lower() == _NEMO else 2):
         return None
-    times = {key: np.full(len(listing), np.nan) for key in ("offset", "duration")}
-    for key, column in given.items():
-        values = listing.columns[f"value:{column}"]
+    if pc.all(
+        pc.equal(listing.columns[f"path:{name}"], "")
+    ).as_py():  # a clip inside a table is cut already; these say from where
+        return None
+    times = {key: np.full(len(listing), np.nan) for key in TIME_NAMES}
+    for key in given:
+        values = listing.columns[key]
         if not (is_number(values.type) or values.null_count == len(values)):
             texts = [str(text or "") for text in values.to_pylist()]
             wrong = np.array([not text.strip().replace(".", "", 1).isdecimal() and text != "" for text in texts])
-            listing.blame(name, wrong, lambda row, c=column, t=texts: f"{c} '{t[row]}' is not a number of seconds")  # type: ignore[misc]
+            listing.blame(name, wrong, lambda row, c=key, t=texts: f"{c} '{t[row]}' is not a number of seconds")  # type: ignore[misc]
             values = pa.array(
                 [float(text) if text and not bad else None for text, bad in zip(texts, wrong, strict=True)]
             )

@@ -20,6 +20,7 @@ from raytrain.files import Location, is_uri
 
 PAGE_SECONDS = 4
 PRE_ROLL = 8192  # frames that a lossy decoder needs to settle after a seek
+ARCHIVED = b"AUDIO"  # begins each file in ESPnet's flac.ark
 
 
 class Clip(NamedTuple):
@@ -27,7 +28,7 @@ class Clip(NamedTuple):
 
     path: str  # empty if the file lies in a table
     codec: str  # pcm16 or a NumPy type for plain samples; else lossless, lossy, npy or kaldi
-    byte: int  # where the samples, or the Kaldi matrix, begin
+    byte: int  # where the samples, the Kaldi matrix or the file in an archive begin
     start: int  # `start` and `frames` count at the file's own rate
     frames: int
     rate: int  # 0 for what is not audio
@@ -69,6 +70,17 @@ def open_sound(path: str, content: pa.Buffer | None = None) -> Any:
     return soundfile.SoundFile(io.BufferedReader(open_file(path, content), 1 << 17))  # decoders read in tiny pieces
 
 
+def archived_sound(path: str, byte: int) -> pa.Buffer:
+    """After the mark come a byte that counts the bytes of the file's size, that size, and the file."""
+    with open_file(path) as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(byte + len(ARCHIVED))
+        size = int.from_bytes(file.read(int.from_bytes(file.read(1))), "little")
+        if size > end - file.tell():
+            raise OSError(f"it is truncated, with {end - file.tell():,} of {size:,} bytes")
+        return pa.py_buffer(file.read(size))
+
+
 def read_range(path: str, byte: int, size: int, content: pa.Buffer | None = None) -> bytes:
     if content is None and path.startswith("/"):
         descriptor = os.open(path, os.O_RDONLY)
@@ -98,7 +110,7 @@ def _frames(clip: Clip, field: Field, first: int, stop: int) -> np.ndarray:
     """At the file's own rate."""
     if clip.codec in ("lossless", "lossy"):
         early = min(PRE_ROLL, clip.start + first) if clip.codec == "lossy" else 0
-        with open_sound(clip.path, clip.content) as sound:
+        with open_sound(clip.path, archived_sound(clip.path, clip.byte) if clip.byte else clip.content) as sound:
             if position := clip.start + first - early:
                 sound.seek(position)
             values = sound.read(stop - first + early, dtype="float32")[early:]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 import weakref
 from collections.abc import Mapping
 from functools import partial
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data.cache import Built, cached, key_of
+from raytrain.data.cache import Built, cached, key_of, stamp_all
 from raytrain.data.corpus import Corpus
 from raytrain.data.listing import ID_NAMES, TEXT, Listing, Part, Work, join, stored
 from raytrain.data.ragged import from_arrays
@@ -30,7 +31,10 @@ _changed: dict[int, set[str]] = {}  # by each live task's prepare, also for the 
 
 
 def prepare_corpus(corpus: Corpus, task: Task, work: Work) -> Corpus:
-    before = task_inputs(task)
+    def inputs() -> dict[str, str]:
+        return task_inputs(task) | _listed_files(corpus, work.source.root)
+
+    before = inputs()
     methods = {label: digest for label, digest in before.items() if label.endswith(".prepare")}
     key = key_of(corpus.index_file.name, work.skip, type(task).__qualname__, before.get("self.options"), methods)
     work = dataclasses.replace(work, folder=work.folder.parent / f"prepared-{key}")
@@ -41,10 +45,27 @@ def prepare_corpus(corpus: Corpus, task: Task, work: Work) -> Corpus:
         if id(task) not in _changed:
             weakref.finalize(task, _changed.pop, id(task))
         changed = _changed.setdefault(id(task), set())
-        changed |= {label for label, _ in before.items() ^ task_inputs(task).items()}
+        changed |= {label for label, _ in before.items() ^ inputs().items()}
         return Built(index_file, inputs={label: digest for label, digest in before.items() if label not in changed})
 
     return Corpus.load(corpus.name, cached(work.folder, build, work.show, before))
+
+
+def _listed_files(corpus: Corpus, root: str | None) -> dict[str, str]:
+    """A digest for each column of text that names local files, such as alignments, which `prepare` may well read."""
+    index, digests = corpus.index, {}
+    roots = [Location.of(root) if root else Location.of(index.about["files"][0]).parent, Location.of(".")]
+    for name, field in corpus.fields.items():
+        if field.sequence or index.table[f"value:{name}"].type != TEXT:
+            continue
+        sample = index.objects(f"value:{name}", np.arange(0, len(corpus), max(1, len(corpus) // 8)))
+        for folder in (each.path for each in roots if each.is_local):
+            if any(os.path.isfile(os.path.join(folder, entry)) for entry in sample):
+                entries = filter(None, index.table[f"value:{name}"].unique().to_pylist())
+                paths = pa.array([os.path.join(folder, entry) for entry in entries], TEXT)
+                digests[f"files of {name}"] = stamp_all(paths)
+                break
+    return digests
 
 
 def rewrite(corpus: Corpus, task: Task | None, work: Work) -> Location:

@@ -117,7 +117,8 @@ def _blame_shapes(listing: Listing, field: str) -> None:
         if audio:
             counts = math.prod(its), math.prod(other)
             return f"'{field}' has {counts[0]} channel(s), but {example} has {counts[1]}; mono: true mixes them down"
-        return f"'{field}' has frames of shape {its}, but {example} has {other}"
+        cure = "; time must be the first axis" if len(its) == len(other) else ""
+        return f"'{field}' has frames of shape {its}, but {example} has {other}{cure}"
 
     listing.blame(field, (shape >= 0) & (shape != usual), explain)
 

@@ -23,7 +23,7 @@ _PLAIN = (str, bytes, int, float, complex, bool, range, type(None), os.PathLike)
 
 def task_inputs(task: Task) -> dict[str, str]:
     """A digest of each option, attribute, function and constant that `prepare` and `__init__` can reach, and of
-    each file that one of them names. A change to the model alone, or to a comment, changes none of them.
+    each file or folder that one of them names. A change to the model alone, or to a comment, changes none of them.
     """
     walk = _Walk(task)
     for name, value in vars(task).items():
@@ -60,6 +60,10 @@ class _Walk:
             self.add(label, value)
             if isinstance(value, str | os.PathLike) and os.path.isfile(value):  # a vocabulary, a tokeniser's model
                 self.digests[f"file {value}"] = sha256(stamps([os.path.abspath(value)])[0].encode())
+            elif label.startswith("self.") and isinstance(value, str | os.PathLike) and _names_a_folder(value):
+                with contextlib.suppress(OSError):
+                    files = sorted(entry.path for entry in os.scandir(os.path.abspath(value)) if entry.is_file())
+                    self.digests[f"folder {value}"] = sha256(repr((files, stamps(files))).encode())
         elif isinstance(value, ModuleType | type | FunctionType):
             self.code(label, value)
         elif value is not self.task and self.is_new(label, value):
@@ -127,6 +131,11 @@ class _Walk:
         if module is None or module.__name__ in ("__main__", *(base.__module__ for base in self.bases)):
             return True
         return not (getattr(module, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED)
+
+
+def _names_a_folder(value: str | os.PathLike[str]) -> bool:
+    """A `/` or a `.` is more often a separator."""
+    return any(map(str.isalnum, str(value))) and os.path.isdir(value)
 
 
 def _nested(code: CodeType) -> list[CodeType]:

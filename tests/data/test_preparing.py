@@ -161,3 +161,20 @@ def test_a_mistake_in_prepare_names_the_record(tmp_path):
     assert "Mine.prepare must return the record as a dict" in refusal(data, task(lambda record: [1]))
     assert "returned None for every record" in refusal(data, task(lambda record: None))
     assert "line 4 (id 'c'): 'x'" in refusal(data, task(lambda record: {"x": np.ones((2, record["n"] + 1))}))
+
+
+@pytest.mark.parametrize("named_by", ["column", "option"])
+def test_labels_that_prepare_reads_from_files_are_followed(tmp_path, named_by):
+    data = write(tmp_path / "m.csv", f"id,file\na,{tmp_path / 'labels/a.lab' if named_by == 'column' else 'a.lab'}\n")
+    options = {"folder": str(tmp_path / "labels")} if named_by == "option" else {}
+
+    class Reading(Task):
+        def prepare(self, record):
+            return {"label": int(Path(self.options.get("folder", ""), record["file"]).read_text())}
+
+    for label in (1, 22):
+        write(tmp_path / "labels/a.lab", str(label))
+        corpus = opened(data, Reading(options))
+        assert column(corpus, "label") == [label]
+        built = (corpus.index_file.parent / "entry.json").info().mtime_ns
+        assert (opened(data, Reading(options)).index_file.parent / "entry.json").info().mtime_ns == built

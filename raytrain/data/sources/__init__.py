@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raytrain.config.source import Source, split_triple
-from raytrain.data.listing import Origin
+from raytrain.data.listing import Listing, Origin, Work
 from raytrain.data.sources import delimited, folders, json_lines, kaldi, objects, packed, tables, triples
 from raytrain.data.sources.finding import find_files, suffix_of
 from raytrain.errors import InputError
@@ -25,7 +25,8 @@ _TIERS: list[list[Kind]] = [
     ],
 ]
 _KNOWN = "raytrain reads audio, .npy, .txt, .csv, .tsv, .jsonl, .parquet and .arrow files, and folders with a wav.scp"
-_ABOUT = re.compile(r"(?i)/(readme|licen[sc]e)\.\w+(\?.*)?$")
+_ABOUT = re.compile(r"(?i)/(readme|licen[sc]e)\.(txt|text|md)(\?.*)?$")
+_METADATA = re.compile(r"/metadata\.(csv|jsonl|parquet)(\?.*)?$")  # where Hugging Face keeps a folder's labels
 
 
 def find_origin(source: Source) -> Origin:
@@ -75,10 +76,31 @@ def _by_suffix(name: str, files: list[str]) -> Origin:
         ]
         chosen, origin = max(found, key=lambda each: len(each[0]))
         if chosen:
-            return origin(name, [file for file in chosen if not _ABOUT.search(file)] or chosen)
+            source = origin(name, [file for file in chosen if not _ABOUT.search(file)] or chosen)
+            return _noting(source, _passed_over(name, files, suffixes, chosen))
     if files == [name]:
         with Location.of(name).open() as file:
             if file.read(6).startswith((b"PAR1", b"ARROW1")):
                 return tables.origin(name, files)
     cure = "save it as CSV" if suffixes[0] in ("xlsx", "xls", "ods") else (_KNOWN)
     raise InputError(f"{name}: {'not a known kind of source' if files == [name] else 'no data found'}; {cure}")
+
+
+def _passed_over(name: str, files: list[str], suffixes: list[str], chosen: list[str]) -> list[str]:
+    """Warnings, where a folder's other files are likely to be what was meant."""
+    kind = suffix_of(chosen[0])
+    if kind != "npy" and (arrays := suffixes.count("npy")) > len(chosen):
+        return [
+            f"{name}: reading {len(chosen):,} .{kind} file(s), and not the {arrays:,} .npy; for those, name **/*.npy"
+        ]
+    labels = next(filter(_METADATA.search, files), None) if kind in folders.AUDIO_SUFFIXES else None
+    return [f"{name}: reading only the audio; for the columns of {labels}, name that file"] if labels else []
+
+
+def _noting(origin: Origin, notes: list[str]) -> Origin:
+    def read(work: Work) -> Listing:
+        listing = origin.read(work)
+        listing.notes += notes
+        return listing
+
+    return Origin(origin.name, [origin.key, notes], read)

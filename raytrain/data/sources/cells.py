@@ -1,6 +1,7 @@
 """The type of a column of text, as people and spreadsheets write values."""
 
 import json
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -10,6 +11,15 @@ _BLANK = r"(?i)^(|na|n/a|#n/a|nan|null|none|-|–|—)$"  # noqa: RUF001
 _SPACES = "[ \u00a0\u202f\u2009'\u2019]"
 _WHOLE = r"^[-+]?(0|[1-9]\d{0,17})$"
 _LIKE_A_NUMBER = r"^[-+]?[\d.,]+$"
+_LIST = r"^(\[([-+\d\s.,eE\[\]]|nan|inf|np\.\w+\(|\))*\])?$"
+# From how Python and NumPy print numbers to how JSON writes them.
+_TO_JSON = [
+    (r"np\.\w+\(|\)", ""),
+    (r"(?<=\d)\.(?!\d)", ".0"),
+    (r"(?<=[\w\]])\s+(?=[-\w\[])", ","),
+    ("nan", "NaN"),
+    ("inf", "Infinity"),
+]
 
 
 def _number(decimal: str) -> str:
@@ -59,13 +69,29 @@ def as_booleans(values: pa.Array) -> pa.Array | None:
 
 
 def as_lists(values: pa.Array) -> list[Any] | None:
-    """Cells such as `[1, 2, 3]`, which is how pandas saves lists."""
-    if not _all_match(values, r"^(\[[-+\d\s.,eE\[\]]*\])?$") or _all_match(values, "^$"):
+    """Cells such as `[1, 2, 3]` or `[1. 2. nan]`, which is how pandas saves lists and arrays."""
+    if not _all_match(values, _LIST) or _all_match(values, "^$"):
         return None
     try:
-        return [json.loads(cell) if cell else None for cell in values.to_pylist()]
+        return [_as_list(cell) if cell else None for cell in values.to_pylist()]
     except (ValueError, RecursionError):
         return None
+
+
+def _as_list(cell: str) -> Any:
+    try:
+        return json.loads(cell)
+    except ValueError:
+        for pattern, replacement in _TO_JSON:
+            cell = re.sub(pattern, replacement, cell)
+        return json.loads(cell)
+
+
+def first_shortened(values: pa.Array) -> int:
+    """In a column of printed arrays, the first like `[1 2 ... 9]`; else -1."""
+    if not _all_match(values, _LIST):
+        return -1
+    return pc.index(pc.match_substring_regex(values, r"(?s)\d.*\.\.\."), True).as_py()
 
 
 def mixes_marks(values: pa.Array) -> bool:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from raytrain.data.cache import stamps
 from raytrain.data.index_file import place
-from raytrain.data.listing import TEXT, Listing, Origin, Part, Work, describe, find_id, join, stored
+from raytrain.data.listing import TEXT, Listing, Origin, Part, Work, describe, find_id, is_needed, join, stored
 from raytrain.data.measuring import PATH_PATTERN
 from raytrain.data.records import to_columns
 from raytrain.data.sources import cells
@@ -86,7 +86,10 @@ def _find_header(rows: list[Row]) -> int:
     data = next((at for at, (_, row) in enumerate(rows) if any(map(_PATH.search, row))), None)
     named = [at for at, (_, row) in enumerate(rows[:data]) if find_id(row)]
     if named:
-        return named[0]
+        counts = [sum(map(bool, row)) for _, row in rows[: named[0] + 1]]
+        # Below a row as full as itself, `id` may be a value, such as the code of Indonesian.
+        if data is not None or counts[-1] > max(counts[:-1], default=0) or find_id(rows[named[0]][1][:1]):
+            return named[0]
     width = Counter(len(row) for _, row in rows[data:]).most_common(1)[0][0]
     filled = [sum(map(bool, row)) if len(row) >= width else 0 for _, row in rows[: 10 if data is None else data]]
     if not filled:
@@ -160,7 +163,7 @@ def _give_types(listing: Listing, work: Work) -> None:
     """Types are decided over all rows of all files, so a late `2.5` or `n/a` is no surprise."""
     source, sound = work.source, listing.columns["problem:"].is_null()
     names = [name for name in listing.named("value") if source.rename.get(name) != "id"]
-    names = [name for name in names if not source.fields or name in (*source.fields, *source.rename)]
+    names = [name for name in names if is_needed(name, source)]
     texts = {name: pc.if_else(sound, listing.columns[f"value:{name}"].fill_null(""), "") for name in names}
     marks = {name: cells.decimal_marks(values) for name, values in texts.items()}
     certain = {mark for found in marks.values() if len(found) == 1 for mark in found}
@@ -185,6 +188,8 @@ def _give_types(listing: Listing, work: Work) -> None:
             listing.columns[f"value:{name}"] = booleans
         elif (found := cells.as_lists(values)) is not None:
             lists[name] = found
+        elif (row := cells.first_shortened(values)) >= 0:
+            raise InputError(f"{where(name, row)} was shortened when it was saved; save such arrays as Parquet")
         elif cells.mixes_marks(values):
             row = max(cells.first_with(values, mark) for mark in ".,")
             listing.notes.append(

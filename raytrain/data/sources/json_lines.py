@@ -57,9 +57,21 @@ def _as_one_document(text: str, path: str) -> list[Any] | None:
         raise InputError(f"{path} line {error.lineno}: not valid JSON or JSON Lines: {error.msg}") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path}: not valid JSON: it is nested too deeply, or a number is too long") from None
-    if isinstance(document, dict) and document and all(isinstance(record, dict) for record in document.values()):
-        return [{"id": name} | record for name, record in document.items()]
+    if isinstance(document, dict) and (records := _records_in(document)):
+        return records
     return document if isinstance(document, list) else None if len(head) == 1 else [document]
+
+
+def _records_in(document: dict[str, Any]) -> list[Any]:
+    values = list(document.values())
+    if len(values) == 1 and isinstance(values[0], list) and all(isinstance(each, dict) for each in values[0]):
+        return values[0]  # {"data": [...]}
+    if not all(isinstance(each, dict) for each in values):
+        return []
+    rows = dict.fromkeys(key for each in values for key in each)
+    if rows and all(row.isdecimal() for row in rows):  # pandas' default: each column maps row numbers to values
+        return [{name: column.get(row) for name, column in document.items()} for row in rows]
+    return [{"id": name} | record for name, record in document.items()]
 
 
 def _part(batch: list[tuple[int, Any]], file: int, work: Work) -> Part:

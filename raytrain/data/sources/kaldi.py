@@ -40,12 +40,14 @@ def _list(files: dict[str, str], only: str | None, work: Work) -> Listing:
         fields = {field: name for field, name in fields.items() if field in wanted}
     tables = {field: Scp.read(files[name]) for field, name in fields.items()}
     segments = Scp.read(files["segments"]) if "segments" in files and "speech" in tables else None
-    listing = (segments or next(iter(tables.values()))).start(work)
+    main = segments or next(iter(tables.values()))
+    listing = main.start(work)
     if not len(listing):
         return listing
     recordings, times = _read_segments(segments, listing) if segments else (None, {})
     for field, table in tables.items():
         if not fields[field].lower().endswith(".scp"):
+            table.note_others(listing, main)
             table.add_text(listing, field)
         elif recordings and (field == "speech" or not pc.any(pc.is_in(listing.columns["id"], table.ids)).as_py()):
             table.add_files(listing, field, work, recordings)

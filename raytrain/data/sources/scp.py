@@ -65,6 +65,11 @@ class Scp:
             )
         return rows
 
+    def note_others(self, listing: Listing, main: Scp) -> None:
+        """Lines that no record takes, which is how a main table that was cut short shows."""
+        if len(others := self.ids.filter(pc.invert(pc.is_in(self.ids, main.ids)))):
+            listing.notes.append(f"{self.path}: {len(others):,} id(s) such as '{others[0]}' are not in {main.path}")
+
     def add_text(self, listing: Listing, field: str) -> None:
         listing.columns[f"value:{field}"] = self.values.take(self.rows_for(listing, field))
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +13,7 @@ import pyarrow as pa
 from raytrain.config.source import Source
 from raytrain.data.cache import stamps
 from raytrain.data.headers import Header, read_header
-from raytrain.data.listing import ID_NAMES, TEXT, Listing, Origin, Part, Work, describe, join, stored
+from raytrain.data.listing import RATE_NAMES, TEXT, Listing, Origin, Part, Work, describe, is_needed, join, stored
 from raytrain.data.measuring import header_columns, resolve
 from raytrain.data.parallel import overlapped
 from raytrain.data.ragged import Ragged, from_arrow, is_number, is_sequence
@@ -20,7 +22,6 @@ from raytrain.errors import InputError
 from raytrain.files import Location, is_uri
 
 SUFFIXES = ("parquet", "pq", "parq", "arrow", "arrows", "feather", "ipc")
-_RATE_COLUMNS = ("sample_rate", "sampling_rate")
 _AUDIO_MAGIC = (b"RIFF", b"fLaC", b"OggS", b"ID3", b"NIST", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3", b"\x93NUMPY")
 _IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8")  # Hugging Face wraps images in the same struct
 
@@ -28,7 +29,8 @@ _IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8")  # Hugging Face wraps images in the sam
 def origin(name: str, files: list[str]) -> Origin:
     files = [file for file in files if not Location.of(file).name.startswith("cache-")] or files  # Hugging Face's own
     stamped = list(zip(files, stamps(files), strict=True))
-    return Origin(name, ["tables", stamped], partial(_list, stamped))
+    partitions = [_partition(name, file) for file in files]
+    return Origin(name, ["tables", stamped, partitions], partial(_list, stamped, partitions))
 
 
 def holds_files(table: pa.Table) -> list[str]:
@@ -66,7 +68,7 @@ def list_table(table: pa.Table, folder: Location, file: int = 0, group: Group | 
     signals = [
         name for name, ragged in sequences.items() if ragged.values.dtype.kind == "f" and ragged.values.ndim == 1
     ]
-    for name in _RATE_COLUMNS:
+    for name in RATE_NAMES:
         if name in plain and is_number(plain[name].type) and len(signals) == 1:
             more.setdefault(f"rate:{signals[0]}", plain[name].cast(pa.int64(), safe=False))
     lines = np.arange(1, table.num_rows + 1)
@@ -87,22 +89,36 @@ def number_rows(parts: list[Part]) -> list[Part]:
     return parts
 
 
-def _list(files: list[tuple[str, str]], work: Work) -> Listing:
+def _partition(name: str, file: str) -> dict[str, str]:
+    """The columns that pandas and Spark keep in the names of folders, as in `label=3/part-0.parquet`."""
+    named = Location.of(name).path.split("/")
+    folders = [each.partition("=") for each in Location.of(file).path.split("/")[:-1] if each not in named]
+    return {key: unquote(value) for key, mark, value in folders if key and mark}
+
+
+def _list(files: list[tuple[str, str]], partitions: list[dict[str, str]], work: Work) -> Listing:
     counts = overlapped(lambda file: _reading(file[0], count_groups, *file), files, is_uri(files[0][0]))
     jobs = [(at, Group(*file, number)) for at, file in enumerate(files) for number in range(counts[at])]
     job = partial(_list_group, work.source, work.folder, bool(work.sample_rate))
-    return join(number_rows(work.map(job, jobs, "indexing")), [path for path, _ in files], "row")
+    listing = join(number_rows(work.map(job, jobs, "indexing")), [path for path, _ in files], "row")
+    for key in dict.fromkeys(key for each in partitions for key in each) if len(listing) else ():
+        texts = [None if each.get(key) == "__HIVE_DEFAULT_PARTITION__" else each.get(key) for each in partitions]
+        whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", text) for text in texts if text is not None)
+        values = pa.array(texts, TEXT).cast(pa.int64() if whole else TEXT).take(listing.columns["file"])
+        if key not in listing.named("length"):
+            listing.columns.setdefault("id" if key.lower() == "id" else f"value:{key}", values)
+    return listing
 
 
 def _list_group(source: Source, folder: Location, resampling: bool, job: tuple[int, Group]) -> Part:
     file, group = job
     names, wanted = column_names(group), {*source.fields, *source.rename}
     if source.fields and wanted <= set(names):  # otherwise all are read, for a message that lists them
-        names = [name for name in names if name in wanted or name.lower() in ID_NAMES]
+        names = [name for name in names if is_needed(name, source)]
     table = _reading(group.path, read_group, group, names)
     root = Location.of(source.root) if source.root else Location.of(group.path).parent
     # A resampler seeks, so samples that state a rate go into shards if the config asks for one.
-    movable = resampling and set(_RATE_COLUMNS) & set(names) and not holds_files(table)
+    movable = resampling and set(RATE_NAMES) & set(names) and not holds_files(table)
     return _reading(group.path, list_table, table, folder, file, None if movable else group, root)
 
 

@@ -39,8 +39,7 @@ def _list(triples: list[tuple[str, str, str]], work: Work) -> Listing:
     if not len(listing):
         return listing
     for table, (_, name, kind) in zip(tables, triples, strict=True):
-        if extra := len(unknown := table.ids.filter(pc.invert(pc.is_in(table.ids, tables[0].ids)))):
-            listing.notes.append(f"{table.path}: {extra:,} id(s) such as '{unknown[0]}' are not in {tables[0].path}")
+        table.note_others(listing, tables[0])
         if kind in _FILES:
             table.add_files(listing, name, work)
         elif kind in _NUMBERS:

@@ -150,3 +150,32 @@ def test_reading_stops_at_the_limits_and_at_a_cut_archive(tmp_path, monkeypatch)
     assert "a manifest may be" in refusal(path)
     path.write_bytes(gzip.compress(CLEAN.encode())[:-12])
     assert "is truncated" in refusal(path)
+
+
+def test_arrays_as_numpy_prints_them_are_sequences(tmp_path):
+    cells = [np.array([1.0, -2.5e10, np.inf]), np.arange(40.0), [np.float32(0.5), np.int64(2)]]
+    path = write(tmp_path / "m.csv", "id,x\n" + "".join(f'{at},"{cell}"\n' for at, cell in enumerate(cells)))
+    assert column(opened(path), "x") == [np.float32(cell).tolist() for cell in cells]
+    assert "line 2 (id 'a'): x '[1. 2. ... 9.]' was shortened" in refusal(write(path, "id,x\na,[1. 2. ... 9.]\n"))
+
+
+def test_a_value_named_id_is_not_the_header(tmp_path):
+    path = write(tmp_path / "m.csv", "text,language\nhello,en\nhalo,id\nsalut,fr\n")
+    assert column(opened(path), "language") == ["en", "id", "fr"]
+
+
+def test_damaged_utf8_and_other_scripts_are_not_read_as_windows_1252(tmp_path):
+    path = tmp_path / "m.csv"
+    path.write_bytes("id,text\na,café crème\nb,é".encode()[:-1])
+    assert "line 3: is cut short" in refusal(path)
+    assert "such as GBK" in refusal(write(path, "id,text\na,你好世界\n", "gbk"))
+    assert column(opened(write(path, "id,text\na,„groß“\n", "cp1252")), "text") == ["„groß“"]
+
+
+def test_columns_that_look_as_if_they_counted_and_do_not_get_a_warning(tmp_path):
+    a, shown = write_clips(tmp_path, a=8000)["a"], []
+    path = write(tmp_path / "m.csv", "id,utt_id,wav,start,duration\n1,x,a.wav,0,0.5\n2,y,a.wav,0.5,0.5\n")
+    opened(path, show=shown.append)
+    assert "to keep the column utt_id" in shown[-2].text and "'start' does not cut it" in shown[-1].text
+    corpus = opened({"path": path, "rename": {"start": "offset", "utt_id": "id"}, "fields": "wav"})
+    assert (column(corpus, "id"), column(corpus, "wav")) == (["x", "y"], lists([a[:4000], a[4000:]]))

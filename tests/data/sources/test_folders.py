@@ -143,3 +143,23 @@ def test_arrays_of_any_layout_are_read_and_pickles_are_not(tmp_path):
     assert column(opened(tmp_path), "feats") == lists([values, values / 2])
     np.save(tmp_path / "c.npy", np.array([{}], object))
     assert "c.npy' cannot be read: it holds object" in refusal(tmp_path)
+
+
+def test_no_audio_is_passed_over_for_its_name_and_other_kinds_not_in_silence(tmp_path):
+    write_clips(tmp_path, license=4, yes=4)
+    write(tmp_path / "metadata.csv", "file_name,label\nyes.wav,1\n")
+    shown = []
+    assert column(opened(tmp_path, show=shown.append), "id") == ["license", "yes"]
+    assert "metadata.csv, name that file" in shown[-1].text
+    for name in "abc":
+        np.save(tmp_path / f"{name}.npy", np.ones(3))
+    opened(tmp_path, show=shown.append)
+    assert "not the 3 .npy" in shown[-1].text
+
+
+def test_a_damaged_or_transposed_array_is_a_bad_record(tmp_path):
+    for name, frames in (("a", 30), ("b", 31)):
+        np.save(tmp_path / f"{name}.npy", np.ones((8, frames)))
+    (tmp_path / "c.npy").write_bytes((tmp_path / "a.npy").read_bytes().replace(b"30)", b"30 "))
+    message = refusal(tmp_path)
+    assert "time must be the first axis" in message and "its header is damaged" in message

@@ -74,3 +74,27 @@ def test_bad_lines_are_listed_together_or_skipped(tmp_path):
         assert part in message
     corpus = opened(path, bad_records="skip")
     assert (contents(corpus), corpus.skipped) == ({"id": ["a"], "x": [[1]]}, 5)
+
+
+@pytest.mark.parametrize("choice", [{"fields": "audio_filepath"}, {"rename": {"duration": "seconds"}}])
+def test_choosing_or_renaming_fields_does_not_change_the_cut(tmp_path, choice):
+    a = write_clips(tmp_path, a=8000)["a"]
+    lines = manifest(tmp_path / "m.json", {"audio_filepath": "a.wav", "offset": 0.25, "duration": 0.5})
+    for path in (lines, write(tmp_path / "m.csv", "audio_filepath;offset;duration\na.wav;0,25;0,5\n")):
+        assert column(opened({"path": path, **choice}), "audio_filepath") == [a[2000:6000].tolist()]
+
+
+def test_pandas_columns_and_a_wrapped_list_read_like_lines(tmp_path):
+    columns = {"id": {"0": "a", "7": "b"}, "x": {"0": [1, 2], "7": [3]}}
+    for document in (columns, {"data": [{"id": "a", "x": [1, 2]}, {"id": "b", "x": [3]}]}):
+        corpus = opened(write(tmp_path / "m.json", json.dumps(document)))
+        assert contents(corpus) == {"id": ["a", "b"], "x": [[1, 2], [3]]}
+
+
+def test_audio_that_is_not_found_does_not_pass_for_text_in_silence(tmp_path):
+    assert "'a.wav' not found" in refusal(manifest(tmp_path / "m.jsonl", {"speech": "a.wav", "tokens": [1]}))
+    path, lines = manifest(tmp_path / "m.jsonl", {"speech": "a.wav", "pitch": [0.5]}), []
+    assert column(opened(path, show=lines.append), "speech") == ["a.wav"]
+    assert "'speech' arrives as text" in lines[-1].text
+    a = write_clips(tmp_path, a=4)["a"]
+    assert column(opened(path), "speech") == [a.tolist()]

@@ -4,7 +4,19 @@ import pytest
 from raytrain.config.source import as_sources, resolve_sources
 from raytrain.data.sources import commands
 from raytrain.files import Location
-from tests.data.corpora import FORMATS, column, contents, lists, needs_formats, opened, refusal, write, write_clips
+from tests.data.corpora import (
+    FORMATS,
+    column,
+    contents,
+    lists,
+    needs_formats,
+    opened,
+    refusal,
+    signal,
+    write,
+    write_audio,
+    write_clips,
+)
 
 
 def test_segments_speakers_and_text_join_by_id(tmp_path):
@@ -117,3 +129,32 @@ def test_a_list_of_triples_is_one_source(tmp_path):
     assert "text line 2: 'hello' is not whole numbers" in refusal([triples[0], f"{tmp_path}/dump/text,y,text_int"])
     assert "did you mean 'sound'" in refusal(f"{tmp_path}/dump/wav.scp,mix,sond")
     assert "two triples are named 'mix'" in refusal([triples[0], triples[0]])
+
+
+def test_espnets_flac_archives_are_read(tmp_path):
+    clips = [write_audio(tmp_path / f"{n}.flac", signal(500 + n, n)) for n in range(2)]
+    archive, lines = b"", ""
+    for n in range(2):
+        content = (tmp_path / f"{n}.flac").read_bytes()
+        archive += f"u{n} ".encode()
+        lines += f"u{n} data_wav.ark:{len(archive)}\n"
+        archive += b"AUDIO\2" + len(content).to_bytes(2, "little") + content
+    (tmp_path / "data_wav.ark").write_bytes(archive)
+    write(tmp_path / "wav.scp", lines)
+    assert column(opened(tmp_path), "speech") == lists(clips)
+    (tmp_path / "data_wav.ark").write_bytes(archive[:-9])
+    assert "(id 'u1')" in (message := refusal(tmp_path)) and "truncated" in message
+
+
+def test_a_wav_scp_that_was_cut_short_gets_a_warning(tmp_path):
+    write_clips(tmp_path, a=4)
+    write(tmp_path / "wav.scp", "a a.wav\n")
+    write(tmp_path / "text", "a one\nb two\n")
+    shown = []
+    assert len(opened(tmp_path, show=shown.append)) == 1
+    assert "1 id(s) such as 'b' are not in" in shown[-1].text
+
+
+def test_three_triples_in_a_list_are_not_one(tmp_path):
+    triples = [f"{tmp_path}/{name},{name},text" for name in "abc"]
+    assert as_sources(resolve_sources([triples], Location.of(tmp_path))) == [{"path": triples}]

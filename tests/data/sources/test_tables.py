@@ -120,3 +120,21 @@ def test_a_damaged_file_is_named(tmp_path):
     for content in (path.read_bytes()[:-20], b"", json.dumps({}).encode()):
         path.write_bytes(content)
         assert f"cannot read {path}" in refusal(path)
+
+
+def test_the_rate_holds_when_its_column_is_left_out(tmp_path):
+    path = save(pa.table({"x": [[0.5] * 800], "sample_rate": [8000]}), tmp_path / "t.parquet", 9)
+    corpus = opened({"path": path, "fields": "x"}, sample_rate=16000)
+    assert (list(corpus.fields), corpus.lengths("x").tolist()) == (["x"], [1600])
+
+
+def test_a_clip_inside_a_table_is_not_cut_again(tmp_path):
+    a = write_clips(tmp_path, a=8000)["a"]
+    table = pa.table({"audio": [(tmp_path / "a.wav").read_bytes()], "offset": [0.3], "duration": [1.0]})
+    assert column(opened(save(table, tmp_path / "t.parquet", 9)), "audio") == [a.tolist()]
+
+
+def test_partition_folders_give_their_columns(tmp_path):
+    values = {"id": ["a", "b", "c"], "x": [[1], [2], [3]], "label": [1, 1, 2], "speaker": ["007", "a b", "007"]}
+    pq.write_to_dataset(pa.table(values), tmp_path / "day=1", partition_cols=["label", "speaker"])
+    assert contents(opened(tmp_path / "day=1")) == values
