@@ -18,6 +18,7 @@ from raytrain.data.index_file import serialise, write_named_by_content
 from raytrain.data.listing import ID_NAMES, TEXT, Listing, Origin, Work
 from raytrain.data.preparing import prepare_corpus
 from raytrain.data.screening import finish
+from raytrain.data.segments import keep_times
 from raytrain.data.sources import find_origin
 from raytrain.display import Show, show_nothing
 from raytrain.errors import InputError, suggest
@@ -57,7 +58,7 @@ def _build(origin: Origin, work: Work) -> Built:
         raise InputError(f"cannot read {origin.name}: {error}") from None
     if not len(listing):
         raise InputError(f"{origin.name} has no records")
-    measuring.keep_times(listing, work.source.rename)
+    keep_times(listing, work.source.rename)
     _choose_fields(origin.name, listing, work.source)
     measuring.find_paths(listing, work)
     _name_records(listing)

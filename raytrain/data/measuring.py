@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -14,27 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain.data.headers import AUDIO_SUFFIXES, UNREADABLE_SUFFIXES, Header, read_header, split_offset
-from raytrain.data.listing import TEXT, TIME_NAMES, Listing, Work, form_of, repeated
-from raytrain.data.media import resampled_length
+from raytrain.data.listing import TEXT, Listing, Work, form_of, repeated
+from raytrain.data.media import read_range, resampled_length
 from raytrain.data.parallel import overlapped
-from raytrain.data.ragged import is_number
+from raytrain.data.segments import segments_of
 from raytrain.errors import InputError
 from raytrain.files import Location, is_uri
 
 FILES_PER_JOB = 512
-OVERSHOOT_SECONDS = 0.5  # a segment may end this far past its recording, as in Kaldi
-ROUNDING_SECONDS = 0.01  # a duration this near to the file's means the whole file
+LOUDEST = 4.0  # sums of sources pass full scale a little
 PATH_PATTERN = rf"(?i)\.(?:{'|'.join(AUDIO_SUFFIXES + UNREADABLE_SUFFIXES)}|npy|ark:\d+)\s*$"
-_NEMO = "audio_filepath"
-_LIKE_A_START = re.compile(r"(?i)(offset|onset|(start|begin)(_?(time|sec\w*|s|ms|sample|frame))?)")
-
-
-def keep_times(listing: Listing, rename: dict[str, str]) -> None:
-    """Before fields are chosen. A column cuts by its new name, and in NeMo's manifests by its old one too."""
-    columns = listing.named("value")
-    old = {name.lower(): name for name in columns}
-    named = (old if _NEMO in old else {}) | {rename.get(name, name).lower(): name for name in columns}
-    listing.columns |= {key: listing.columns[f"value:{named[key]}"] for key in TIME_NAMES if key in named}
 
 
 def find_paths(listing: Listing, work: Work) -> None:
@@ -138,10 +126,9 @@ def cut_clips(listing: Listing, work: Work) -> None:
     for name in listing.named("codec"):
         frames, rates = listing.numbers(f"frames:{name}"), listing.numbers(f"rate:{name}").astype(np.int64)
         starts = np.zeros(len(listing), np.int64)
-        if rates.any() and (times := _times(listing, name)):
-            starts, frames = _segments(listing, name, *times, frames, rates)
-        elif rates.any():
-            _note_unused_times(listing, name)
+        if rates.any():
+            _note_loudness(listing, name, frames)
+            starts, frames = segments_of(listing, name, frames, rates)
         lengths = frames
         if work.sample_rate:
             lengths = np.where(rates > 0, resampled_length(frames, np.maximum(rates, 1), work.sample_rate), frames)
@@ -151,16 +138,18 @@ def cut_clips(listing: Listing, work: Work) -> None:
             listing.columns[f"{kind}:{name}"] = pa.array(values)
 
 
-def _note_unused_times(listing: Listing, name: str) -> None:
-    starts = [column for column in listing.named("value") if _LIKE_A_START.fullmatch(column)]
-    if (
-        starts
-        and f"stem:{name}" not in listing.columns
-        and len(listing.columns[f"path:{name}"].unique()) < len(listing)
-    ):
+def _note_loudness(listing: Listing, name: str, frames: np.ndarray) -> None:
+    """scipy writes floats as they are, often on the scale of 16 bits. One file's middle tells."""
+    row = pc.index(listing.columns[f"codec:{name}"].cast(TEXT), "<f4").as_py()
+    if row < 0 or not frames[row] or not (path := listing.columns[f"path:{name}"][row].as_py()):
+        return
+    first = int(frames[row]) // 2
+    byte = listing.columns[f"byte:{name}"][row].as_py() + 4 * first * listing.columns[f"channels:{name}"][row].as_py()
+    peak = np.abs(np.frombuffer(read_range(path, byte, 4 * min(int(frames[row]) - first, 4096)), "<f4")).max()
+    if peak > LOUDEST:
         listing.notes.append(
-            f"{listing.files[0]}: records share files, and each gets the whole of its '{name}': '{starts[0]}' does "
-            "not cut it. Columns named offset and duration, in seconds, do"
+            f"{path} has samples as large as {peak:g}, and full scale is 1; save it scaled, or divide in Task.prepare "
+            "and do not set data.sample_rate, since resampling clips"
         )
 
 
@@ -185,51 +174,6 @@ def _root_of(entries: list[str], roots: list[Location]) -> Location | None:
         if any(Location.of(split_offset(resolve(entry, root))[0]).exists() for entry in sample):
             return root
     return None
-
-
-def _times(listing: Listing, name: str) -> tuple[np.ndarray, np.ndarray] | None:
-    """Each record's begin and end in seconds, NaN where not given: from Kaldi's segments, or NeMo's columns."""
-    if f"begin:{name}" in listing.columns:
-        return listing.numbers(f"begin:{name}"), listing.numbers(f"end:{name}")
-    given = [key for key in TIME_NAMES if key in listing.columns]
-    if len(given) < (1 if listing.stored_as.get(name, name).lower() == _NEMO else 2):
-        return None
-    if pc.all(
-        pc.equal(listing.columns[f"path:{name}"], "")
-    ).as_py():  # a clip inside a table is cut already; these say from where
-        return None
-    times = {key: np.full(len(listing), np.nan) for key in TIME_NAMES}
-    for key in given:
-        values = listing.columns[key]
-        if not (is_number(values.type) or values.null_count == len(values)):
-            texts = [str(text or "") for text in values.to_pylist()]
-            wrong = np.array([not text.strip().replace(".", "", 1).isdecimal() and text != "" for text in texts])
-            listing.blame(name, wrong, lambda row, c=key, t=texts: f"{c} '{t[row]}' is not a number of seconds")  # type: ignore[misc]
-            values = pa.array(
-                [float(text) if text and not bad else None for text, bad in zip(texts, wrong, strict=True)]
-            )
-        times[key] = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    return times["offset"], np.where(
-        times["duration"] == 0, np.nan, np.nan_to_num(times["offset"], posinf=np.inf) + times["duration"]
-    )
-
-
-def _segments(
-    listing: Listing, name: str, begin: np.ndarray, end: np.ndarray, frames: np.ndarray, rates: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    seconds = frames / np.maximum(rates, 1)
-    whole = np.isnan(end) | (np.isnan(begin) & (np.abs(end - seconds) <= ROUNDING_SECONDS))
-    begin, end = np.nan_to_num(begin, posinf=np.inf), np.where(whole, seconds, end)
-    starts, stops = (np.rint(np.clip(each, 0, seconds) * rates).astype(np.int64) for each in (begin, end))
-    listing.blame(
-        name,
-        (begin < 0) | (stops <= starts) | (end > seconds + OVERSHOOT_SECONDS),
-        lambda row: (
-            f"{begin[row]:g} s to {end[row]:g} s is not a part of "
-            f"'{Location.of(listing.columns[f'path:{name}'][row].as_py()).name}', which lasts {seconds[row]:g} s"
-        ),
-    )
-    return starts, np.maximum(stops - starts, 0)
 
 
 def _shards_as_files(listing: Listing, name: str, work: Work) -> None:

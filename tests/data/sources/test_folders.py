@@ -163,3 +163,11 @@ def test_a_damaged_or_transposed_array_is_a_bad_record(tmp_path):
     (tmp_path / "c.npy").write_bytes((tmp_path / "a.npy").read_bytes().replace(b"30)", b"30 "))
     message = refusal(tmp_path)
     assert "time must be the first axis" in message and "its header is damaged" in message
+
+
+@pytest.mark.parametrize("peak", [1.5, 30000])
+def test_float_audio_on_the_scale_of_16_bits_gets_a_warning(tmp_path, peak):
+    write_audio(tmp_path / "a.wav", np.full((9, 2), peak, np.float32), subtype="FLOAT")
+    shown = []
+    assert column(opened(tmp_path, show=shown.append), "speech") == [[[peak, peak]] * 9]
+    assert ("full scale is 1" in str(shown)) == (peak > 2)
