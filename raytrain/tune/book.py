@@ -71,7 +71,7 @@ class Book:
 
     def wait(self, name: str) -> None:
         if (trial := self._trials.get(name)) and trial.status == "running":
-            self._put(replace(trial, status="waiting"))
+            self._put(replace(self._as_saved(trial), status="waiting"))
 
     def epoch(self, name: str, epoch: int, score: float, warnings: Iterable[str] = ()) -> None:
         before = self._trials[name]

@@ -41,6 +41,7 @@ class Search(SearchAlgorithm):
         self._names: dict[str, str] = {}  # by Tune's id, which a retry changes
         self._ids: dict[str, str] = {}  # those that `inner` knows, by name
         self._retries: Counter[str] = Counter()
+        self.trials: list[Trial] = []  # the controller's
         self.ended: deque[Trial] = deque()  # for the scheduler to learn from
 
     @property
@@ -99,8 +100,13 @@ class Search(SearchAlgorithm):
             with suppress(NotImplementedError, ValueError):  # this searcher cannot learn from others' points
                 self.searcher.add_evaluated_point(known.params, result[self._book.base.by.name])
 
+    @property
+    def exhausted(self) -> bool:
+        return self._inner.is_finished() and not self._ready
+
     def is_finished(self) -> bool:
-        return self._finished or (self._inner.is_finished() and not self._ready)
+        """Not while a trial is paused: once the search has finished, Tune ends a process that it could hand on."""
+        return self._finished or (self.exhausted and all(trial.status != Trial.PAUSED for trial in self.trials))
 
     def _take(self, trial: Trial, name: str) -> None:
         trial.custom_trial_name = self._names[trial.trial_id] = name
@@ -173,7 +179,7 @@ class Scheduler(TrialScheduler):
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         """A synchronous scheduler would keep all trials paused for ever if the last one that it waits for ends."""
         chosen = self._inner.choose_trial_to_run(tune_controller)
-        if chosen is not None or not self._search.is_finished():
+        if chosen is not None or not self._search.exhausted:
             return chosen
         left = [trial for trial in tune_controller.get_trials() if not trial.is_finished()]
         if any(trial.status != Trial.PAUSED for trial in left):

@@ -66,7 +66,7 @@ def run_trials(book: Book, search: SearchAlgorithm, scheduler: TrialScheduler, s
             raise_on_failed_trial=False,
             verbose=0,
         )
-    if signals.received is not None or not replayed.is_finished() or not all(trial.ended for trial in book.trials):
+    if signals.received is not None or not replayed.exhausted or not all(trial.ended for trial in book.trials):
         raise Interrupted(
             "interrupted; to resume, run the same command again (without --overwrite)",
             signals.received or signal.SIGUSR1,  # which Tune takes for itself
@@ -107,7 +107,7 @@ class _SweepCallback(NBestCallback):
         self._book, self._search, self._halt = book, search, halt
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
-        self._halt.trials = trials
+        self._halt.trials = self._search.trials = trials
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         book, name = self._known(trial), str(trial)

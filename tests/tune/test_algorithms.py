@@ -76,6 +76,6 @@ def test_paused_trials_go_on_when_the_one_that_they_wait_for_has_failed(other, g
 
     paused = trial("PAUSED")
     waiting = SimpleNamespace(choose_trial_to_run=lambda controller: None)
-    scheduler = Scheduler(waiting, SimpleNamespace(is_finished=lambda: True), None)
+    scheduler = Scheduler(waiting, SimpleNamespace(exhausted=True), None)
     chosen = scheduler.choose_trial_to_run(SimpleNamespace(get_trials=lambda: [trial(other), paused]))
     assert chosen is (paused if goes_on else None)

@@ -92,6 +92,7 @@ def test_pbt_copies_weights_and_history_and_changes_the_rate(tmp_path):
     assert after["before"] == donor["after"] != before["after"]
     assert after["lr"] == pytest.approx(3e-2 * 0.8) == weak.params[LR]
     assert epochs["trial_001", 3]["lr"] == 3e-2
+    assert len({line["pid"] for line in epochs.values()}) == 1
 
     root = tmp_path / "sweep"
     histories = [(root / name / "history.jsonl").read_text().splitlines() for name in ("trial_001", "trial_002")]
