@@ -12,7 +12,8 @@ from raytrain.loop.arguments import check_arguments, find_class, refusing_values
 from raytrain.loop.prefixes import matches, nearest_prefix, plain_name
 
 KEY = "train.optimizer"
-_FUSED_ON_GPUS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+# Not SGD: fused, it fails on sharded parameters, and on one whose first gradient comes later than the others'.
+_FUSED_ON_GPUS = (torch.optim.Adam, torch.optim.AdamW)
 _UNUSABLE: dict[type, str] = {
     torch.optim.LBFGS: "it needs a closure that runs the model several times a step, and the loop runs it once",
     torch.optim.SparseAdam: "it needs sparse gradients, and the loop sums and clips dense ones",

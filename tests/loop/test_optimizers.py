@@ -1,6 +1,8 @@
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from raytrain.config.train import OptimizerConfig
 from raytrain.errors import InputError
@@ -75,3 +77,29 @@ def test_frozen_parameters_are_left_out():
 )
 def test_a_gpu_gets_the_fused_kernel_unless_the_config_chose(device, values, fused):
     assert build_optimizer(OptimizerConfig(**values), net(), torch.device(device)).defaults["fused"] is fused
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
+def test_what_a_gpu_would_get_can_step_sharded_parameters(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = fully_shard(nn.Linear(2, 2), mesh=dist.device_mesh.init_device_mesh("cpu", (1,)))
+        optimizer = build_optimizer(OptimizerConfig(name=name), model, torch.device("cuda"))
+        before = model.bias.to_local().clone()
+        model(torch.ones(1, 2)).sum().backward()
+        optimizer.step()
+        assert (model.bias.to_local() < before).all()
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("values", [{"name": "sgd", "momentum": 0.9}, {"name": "adamw"}], ids=str)
+def test_what_a_gpu_would_get_takes_a_parameter_that_is_first_used_later(values):
+    model = net()
+    optimizer = build_optimizer(OptimizerConfig(**values), model, torch.device("cuda"))
+    before = model["head"].bias.clone()
+    for name in ("encoder", "head"):
+        model[name](torch.ones(2)).sum().backward()
+        optimizer.step()
+    assert (model["head"].bias < before).all()
