@@ -30,7 +30,7 @@ class Task:
     """
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
-        self.options: dict[str, Any] = dict(options or {})
+        self.options: dict[str, Any] = dict(vars(self).get("options", {}) if options is None else options)
 
     def __init_subclass__(cls, name: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -86,7 +86,12 @@ def build_task(config: Config) -> Task:
         raise InputError(f"task: {cls.__name__} is not a subclass of raytrain.Task")
     if cls.build_model is Task.build_model:
         raise InputError(f"task: {cls.__name__} has no build_model method; add one that returns a torch.nn.Module")
-    return cls(config.options)
+    if inspect.signature(cls).parameters:
+        return cls(config.options)
+    task = cls.__new__(cls)  # its own constructor takes nothing, and finds `self.options` there
+    task.options = dict(config.options)
+    cls.__init__(task)
+    return task
 
 
 def find_task(name: str) -> type[Task]:

@@ -1,5 +1,7 @@
 """A run's hooks, from its config, from Python and from the defaults."""
 
+import difflib
+import warnings
 from collections.abc import Iterable
 from importlib import import_module
 
@@ -11,6 +13,7 @@ from raytrain.hooks.console import Console
 from raytrain.hooks.history import History
 from raytrain.loop.arguments import check_arguments
 from raytrain.loop.hook import Hook, Priority
+from raytrain.loop.hook_list import STAGES
 from raytrain.references import load_class
 
 # Each stands in the module of its name.
@@ -61,9 +64,16 @@ def _check(hook: Hook) -> None:
         cure = f"; write {hook.__name__}()" if isinstance(hook, type) else ""
         raise InputError(f"hooks: {hook!r} is not an instance of raytrain.Hook{cure}")
     name = type(hook).__name__
-    hook.priority = _priority(hook.priority, name)
+    if (priority := _priority(hook.priority, name)) != hook.priority:  # a frozen dataclass takes no assignment
+        hook.priority = priority
+    if hook.variant and type(hook).swapped is Hook.swapped:
+        raise InputError(f"{name}.variant names a second set of weights; write `swapped`, or rename the attribute")
     if hook.variant and hook.main_only:
         raise InputError(f"{name}: a hook with a variant must run on every worker; remove main_only")
+    for method in dir(type(hook)):
+        if method.startswith(("before_", "after_", "on_")) and method not in STAGES:
+            for stage in difflib.get_close_matches(method, STAGES, n=1, cutoff=0.8):
+                warnings.warn(f"{name}.{method} is never called by the loop; did you mean '{stage}'?", stacklevel=1)
 
 
 def _priority(priority: int | str, where: str) -> int:

@@ -43,16 +43,15 @@ class EMA(Hook):
         return dict(self._averages)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, saved in state.items():
-            if name in self._places:  # none are, before `before_run`
-                self._averages[name] = _laid_out_like(self._weight(name), saved)
+        known = [name for name in state if name in self._places]  # none are, before `before_run`
+        self._averages = {name: _laid_out_like(self._weight(name), state[name]) for name in known}
 
     def before_run(self, run: Run) -> None:
         self._places, self._averages = dict(_places(run.model)), {}
         self.before_train_epoch(run)
 
     def before_train_epoch(self, run: Run) -> None:
-        """A frozen parameter is its own average, until a hook thaws it."""
+        """A frozen parameter is its own average, until an epoch begins with it thawed."""
         for name in self._places:
             weight = self._weight(name)
             if name not in self._averages and (weight.requires_grad or not isinstance(weight, nn.Parameter)):

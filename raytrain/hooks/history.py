@@ -12,11 +12,11 @@ class History(Hook):
 
     priority: int = Priority.VERY_LOW
     main_only = True
-    _written = -1
+    _written: list[dict[str, Any]] | None = None  # the last line
     _save_seconds = 0.0
 
     def before_run(self, run: Run) -> None:
-        self._written = -1  # a resume drops any lines from after its checkpoint
+        self._written = None  # a resume drops any lines from after its checkpoint
         self._save_seconds = run.meter.total("time.save")
         self._write(run)
         _add_event(run, "start", step=run.step, workers=run.world_size, resumed=run.resumed)
@@ -50,9 +50,10 @@ class History(Hook):
             _add_event(run, "interrupted", step=run.step)
 
     def _write(self, run: Run) -> None:
-        if len(run.history) != self._written:
-            self._written = len(run.history)
-            run.writer.submit(run.folder.write_history, list(run.history))
+        if run.history[-1:] != self._written:
+            lines = [dict(line) for line in run.history]  # the loop may yet save the last epoch, and say so there
+            self._written = lines[-1:]
+            run.writer.submit(run.folder.write_history, lines)
 
 
 def _add_event(run: Run, kind: str, **values: Any) -> None:

@@ -21,8 +21,11 @@ def check_arguments(
 ) -> None:
     """Refuse arguments that `cls` does not take, and name those it lacks. `supplied` are not the config's to give."""
     parameters = {name: each for name, each in inspect.signature(cls).parameters.items() if name not in supplied}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    gathering = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    parameters = {name: each for name, each in parameters.items() if each.kind not in gathering}
     for name in arguments:
-        if name not in parameters:
+        if name not in parameters and (name in supplied or not takes_any):
             raise InputError(f"{key}.{name}: {cls.__name__} has no such argument; {suggest(name, parameters)}")
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:

@@ -24,17 +24,22 @@ class Cursor:
     phase: str = BETWEEN_EPOCHS  # or a key of a history line: train, valid, valid_<variant>
     position: int = 0  # steps taken in this phase
     stopping: bool = False  # the workers have agreed that this epoch is the last
+    saving: bool = False  # they have agreed on a checkpoint, after this step or else after this epoch
 
     @classmethod
     def restored(cls, about: dict[str, Any], train: TrainConfig) -> Cursor:
         """From a checkpoint's manifest. A run that a hook ended goes on if it has been given a new length."""
-        cursor = cls(**{field.name: about[field.name] for field in fields(cls)})
+        cursor = cls(**{field.name: about[field.name] for field in fields(cls) if field.name in about})
         if cursor.phase == BETWEEN_EPOCHS and about["limits"] != limits(train):
             cursor.stopping = False
         return cursor
 
     def enter(self, phase: str) -> None:
         self.phase, self.position = phase, 0
+
+    @property
+    def validating(self) -> bool:
+        return self.phase.startswith("valid")
 
     def finished(self, train: TrainConfig) -> bool:
         return self.phase == BETWEEN_EPOCHS and (self.stopping or is_last(train, self.epoch, self.step))

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Leave(Exception):
-    """Raised on every worker from `after_checkpoint`: end as if interrupted, without saving a second time."""
+    """Raised on every worker after a save, by the loop or from `after_checkpoint`: the loop ends as interrupted."""
 
 
 class Priority(IntEnum):

@@ -1,9 +1,9 @@
 """The loop that every worker runs."""
 
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn
 
 from raytrain.data.feed import Feed
 from raytrain.display import Line, Show, show_nothing
@@ -14,6 +14,7 @@ from raytrain.loop.hook_list import HookList, by_name
 from raytrain.loop.job import Job
 from raytrain.loop.meter import Meter
 from raytrain.loop.model import prepare_model
+from raytrain.loop.outputs import numbers_in
 from raytrain.loop.passes import Passes, choose_strategy
 from raytrain.loop.randomness import numerics, reseed
 from raytrain.loop.reader import Reader
@@ -42,10 +43,6 @@ def train(job: Job, team: Team, feed: Feed, show: Show, interrupted: Callable[[]
         if is_lost_peer(error):
             raise PeerLost(str(error)) from error
         raise
-
-
-class _Pause(Exception):
-    """The workers have agreed to save and leave."""
 
 
 class Loop:
@@ -77,13 +74,11 @@ class Loop:
         run = self.run
         try:
             self.start(checkpoint)
-            while not (run.cursor.finished(run.config.train) or run.interrupted):
-                self.epoch()
+            with suppress(Leave):
+                while not (run.cursor.finished(run.config.train) or run.interrupted):
+                    self.epoch()
             run.interrupted = not run.cursor.finished(run.config.train)
-        except _Pause:
-            self.state.save()
-        except Leave:
-            run.interrupted = True
+            run.writer.wait()
         except BaseException as error:
             run.exception = error
             self.hooks.call("on_exception")
@@ -93,8 +88,8 @@ class Loop:
         self.stage("after_run")
 
     def start(self, checkpoint: Any) -> None:
-        """A resume enters the stages that it was in again, for what hooks set up there, and then restores once more
-        to undo whatever they did to saved state a second time."""
+        """A resume enters the stages that it was in again, as they stood then, for what hooks set up there. It
+        restores once more afterwards, to undo whatever they did to saved state a second time."""
         run = self.run
         if checkpoint is None:
             self.stage("before_run")
@@ -103,41 +98,45 @@ class Loop:
         self.state.restore(checkpoint.about, state)
         self.state.tidy_epochs()
         self.stage("before_run")
-        if run.cursor.phase != BETWEEN_EPOCHS:
-            run.model.train()
-            self.stage("before_train_epoch")
-        if run.cursor.phase.startswith("valid"):
-            run.model.eval()
-            self.stage("before_val_epoch")
+        phase, step, requests = run.cursor.phase, run.step, (run.wants_stop, run.wants_save)
+        if phase != BETWEEN_EPOCHS:
+            run.cursor.step = run.history[-1]["step"] if run.history else 0
+            self.begin_training()
+        if phase in self.course.valid_phases:
+            run.cursor.step = step
+            self.begin_validation()
+        run.wants_stop, run.wants_save = requests
         self.state.restore(checkpoint.about, state)
 
     def epoch(self) -> None:
         run, cursor = self.run, self.run.cursor
         if cursor.phase == BETWEEN_EPOCHS:
             cursor.epoch += 1
-            cursor.enter(TRAIN)
             self.hooks.begin_windows()
-            run.model.train()
-            self.stage("before_train_epoch")
+            self.begin_training()
             self.vote()
             if cursor.stopping:  # before the epoch's first step, so there is no such epoch
                 cursor.epoch -= 1
                 cursor.enter(BETWEEN_EPOCHS)
-                self.state.save()
+                self.state.save(epoch_weights=bool(run.history) and not run.history[-1].pop("saved", True))
                 return
         if cursor.phase == TRAIN:
             self.train_epoch()
             if self.course.validates(cursor.epoch, cursor.step, cursor.stopping):
-                cursor.enter("valid")
-                run.model.eval()
-                self.stage("before_val_epoch")
+                self.begin_validation()
         if cursor.phase in self.course.valid_phases:
             self.validate()
         self.end_epoch()
 
+    def begin_training(self) -> None:
+        run = self.run
+        run.cursor.enter(TRAIN)
+        run.epoch_steps = self.course.epoch_steps(run.epoch, run.step)
+        run.model.train()
+        self.stage("before_train_epoch")
+
     def train_epoch(self) -> None:
         run, cursor, hooks, meter = self.run, self.run.cursor, self.hooks, self.run.meter
-        run.epoch_steps = self.course.epoch_steps(cursor.epoch, cursor.step - cursor.position)
         self.strategy.begin_epoch()
         asked = perf_counter()
         for batch in () if cursor.stopping else self.reader.read(cursor, run.epoch_steps):
@@ -152,10 +151,10 @@ class Loop:
             run.outputs, done = self.passes.outputs, perf_counter()
             meter.add_timing(batch.rows, arrived - asked, done - asked)
             hooks.after_train_iter()
-            save = self.vote()
+            self.vote()
             if run.interrupted:
-                raise _Pause
-            if save:
+                self.pause()
+            if cursor.saving:
                 self.state.save()
             if cursor.stopping:
                 break
@@ -167,10 +166,17 @@ class Loop:
         self.stage("after_train_epoch")
         self.vote()
 
+    def begin_validation(self) -> None:
+        run = self.run
+        assert self._valid is not None
+        run.cursor.enter("valid")
+        run.epoch_steps = self._valid.steps(run.epoch)
+        run.model.eval()
+        self.stage("before_val_epoch")
+
     def validate(self) -> None:
         run, cursor, phases = self.run, self.run.cursor, self.course.valid_phases
-        assert self._valid is not None
-        run.epoch_steps, started = self._valid.steps(cursor.epoch), perf_counter()
+        started = perf_counter()
         for phase in phases[phases.index(cursor.phase) :]:
             if phase != cursor.phase:
                 cursor.enter(phase)
@@ -187,8 +193,10 @@ class Loop:
                     self.hooks.call("after_val_iter")
                     self.vote()
                     if run.interrupted:
-                        raise _Pause
+                        break
                     asked = perf_counter()
+            if run.interrupted:  # outside the swap, so that the model's own weights are saved
+                self.pause()
         run.meter.add_seconds("time.valid", perf_counter() - started)
         run.meter.sync()
         means = run.meter.since("epoch").means()
@@ -197,19 +205,26 @@ class Loop:
 
     def end_epoch(self) -> None:
         run, cursor = self.run, self.run.cursor
-        line = history_line(run)
+        # A hook may have added a score on the main worker alone, and a schedule must move alike on all.
+        run.metrics = run.team.from_main(numbers_in(run.metrics))
+        line = run.history_line()
         unchecked = [criterion for criterion in run.config.criteria if not is_due(run.history, criterion)]
         check_criteria(unchecked, line, run.show if run.is_main else show_nothing)
         run.history.append(line)
         self.update.end_epoch(run.metrics)
         cursor.enter(BETWEEN_EPOCHS)
         self.stage("after_epoch")
-        if self.vote() or cursor.finished(run.config.train):
+        self.vote()
+        if cursor.saving or cursor.finished(run.config.train):
             self.state.save(epoch_weights=True)
         else:
             line["saved"] = False
             if run.interrupted:
-                raise _Pause
+                self.pause()
+
+    def pause(self) -> NoReturn:
+        self.state.save()
+        raise Leave
 
     def stage(self, name: str) -> None:
         """Call a stage's hooks, with a random state that a resume would give them too."""
@@ -219,15 +234,16 @@ class Loop:
 
     def reseed(self, purpose: str) -> None:
         run = self.run
-        reseed(derive_seed(run.config.seed, purpose, run.cursor.step, run.cursor.position), run.device)
+        place = (0, 0) if purpose == "before_run" else (run.cursor.step, run.cursor.position)
+        reseed(derive_seed(run.config.seed, purpose, *place), run.device)
 
-    def vote(self) -> bool:
-        """Agree on stopping and on leaving. Returns whether any worker wants a checkpoint."""
+    def vote(self) -> None:
+        """Agree on stopping, saving and leaving."""
         run = self.run
         run.writer.check()
         stop, save, run.interrupted = run.team.any((run.wants_stop, run.wants_save, self._interrupted()))
         run.cursor.stopping |= stop
-        return save
+        run.cursor.saving |= save
 
     def check_skipped(self) -> None:
         run, cursor = self.run, self.run.cursor
@@ -241,15 +257,3 @@ class Loop:
             f"the gradient was not finite in any of the {cursor.position} steps of epoch {cursor.epoch}, so all were "
             "skipped; look for NaN or inf in the data and the loss, or lower train.optimizer.lr"
         )
-
-
-def history_line(run: Run) -> dict[str, Any]:
-    """Holds nothing that depends on time, so that a broken run and an unbroken one have the same history."""
-    line: dict[str, Any] = {"epoch": run.epoch, "step": run.step, TRAIN: {}}
-    for name, value in run.metrics.items():
-        phase, _, stat = name.partition(".")
-        if stat and phase.partition("_")[0] in (TRAIN, "valid"):
-            line.setdefault(phase, {})[stat] = float(value)
-    if run.metrics.get("skipped"):
-        line["skipped"] = int(run.metrics["skipped"])
-    return line

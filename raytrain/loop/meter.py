@@ -18,7 +18,8 @@ Scores = tuple[dict[str, Scalar], Scalar]  # one micro-batch's scalar stats, and
 
 
 def scores_of(outputs: Outputs) -> Scores:
-    values: dict[str, Scalar] = {"loss": outputs.loss.detach()}
+    loss = outputs.loss.detach()
+    values: dict[str, Scalar] = {"loss": loss if loss.is_cpu else loss.clone()}  # CUDA graphs reuse their outputs
     for name, value in outputs.stats.items():
         if name != "loss" and (number := scalar(value)) is not None:
             values[name] = number

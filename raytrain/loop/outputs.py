@@ -19,13 +19,13 @@ class Outputs(NamedTuple):
 
 
 def read_outputs(result: Any, rows: int) -> Outputs:
-    """Accepts a loss, `(loss, stats)`, `(loss, stats, weight)`, a mapping with `loss`, or an object with `.loss`."""
+    """Accepts a loss, `(loss, stats)`, `(loss, stats, weight)`, or a mapping or an object with those names."""
     if type(result) is Tensor and result.ndim == 0:
         return Outputs(result, {}, rows)
     stats: Any = None
     weight: Any = None
     if hasattr(result, "loss"):
-        loss = result.loss
+        loss, stats, weight = result.loss, getattr(result, "stats", None), getattr(result, "weight", None)
     elif isinstance(result, Mapping):
         loss, stats, weight = result.get("loss"), result.get("stats"), result.get("weight")
     elif isinstance(result, tuple | list) and 1 <= len(result) <= 3:
@@ -59,6 +59,10 @@ def scalar(value: Any) -> Scalar | None:
         return float(value)
     is_numpy_number = getattr(value, "size", None) == 1 and value.dtype.kind in "biuf"
     return float(value.item()) if is_numpy_number else None
+
+
+def numbers_in(values: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(number) for name, value in values.items() if (number := scalar(value)) is not None}
 
 
 def _describe(value: Any) -> str:

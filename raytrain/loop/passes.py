@@ -60,9 +60,7 @@ class Passes:
     def train(self, batch: Batch, step: int) -> list[Scores]:
         """Leaves the batch's gradient in the parameters. `step` counts from the run's start."""
         self._key, self._scores = ("train", step), []
-        for parameter in self._strategy.parameters:
-            parameter.grad = None
-        self._strategy.buffers.remember()
+        self._strategy.begin_step()
         self._strategy.accumulate(batch, self._forward)
         return self._scores
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from raytrain.loop.course import Cursor
+from raytrain.loop.course import TRAIN, Cursor
 
 if TYPE_CHECKING:
     from raytrain.config import Config
@@ -105,6 +105,17 @@ class Run:
             values["rows_per_second"] = means["rows"] / means["time.step"]
         values["peak_memory_gb"] = _peak_bytes(self.device) / 1e9
         return values
+
+    def history_line(self) -> dict[str, Any]:
+        """Holds nothing that depends on time, so that a broken run and an unbroken one have the same history."""
+        line: dict[str, Any] = {"epoch": self.epoch, "step": self.step, TRAIN: {}}
+        for name, value in self.metrics.items():
+            phase, _, stat = name.partition(".")
+            if stat and phase.partition("_")[0] in (TRAIN, "valid"):
+                line.setdefault(phase, {})[stat] = value
+        if self.metrics.get("skipped"):
+            line["skipped"] = int(self.metrics["skipped"])
+        return line
 
 
 def _peak_bytes(device: torch.device) -> int:

@@ -27,6 +27,7 @@ class State:
         """Commit a checkpoint. With `epoch_weights`, the epoch's files go before it and retention after it."""
         run, started = self._run, time.perf_counter()
         run.wants_save = False
+        run.cursor.saving &= run.cursor.validating  # a pause there does not settle a request to save the epoch
         run.writer.wait()  # so that one copy at most is in memory
         weights = self._copy(self._strategy.weights())
         if epoch_weights:

@@ -37,12 +37,22 @@ class Strategy:
         self.buffers.follow_main(team, statistics=True)
 
     def begin_epoch(self) -> None:
-        """Hooks may have frozen or thawed parameters."""
-        parameters: list[Tensor] = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        """Find the parameters that are trained."""
+        self._everything = list(self.model.parameters())
+        self._trained = [parameter.requires_grad for parameter in self._everything]
+        parameters: list[Tensor] = [parameter for parameter in self._everything if parameter.requires_grad]
         self.model.zero_grad()
         if list(map(id, parameters)) != list(map(id, self.parameters)):
             self.parameters = parameters
             self.lay_out()
+
+    def begin_step(self) -> None:
+        """A hook may have frozen or thawed parameters since the last."""
+        if [parameter.requires_grad for parameter in self._everything] != self._trained:
+            self.begin_epoch()
+        for parameter in self.parameters:
+            parameter.grad = None
+        self.buffers.remember()
 
     def lay_out(self) -> None:
         """Make what depends on `self.parameters`."""
@@ -56,7 +66,9 @@ class Strategy:
     def accumulate(self, batch: Batch, forward: Forward) -> None:
         parts = self.split(batch)
         if len(parts) == 1:  # exactly what a plain loop does
-            self.backward(forward(parts[0]).loss)
+            outputs = forward(parts[0])
+            if _counts(outputs.weight):
+                self.backward(outputs.loss)
             return
         weight = sum(self.add_gradient(forward(part), batch.rows) for part in parts)
         if isinstance(weight, Tensor) or weight != batch.rows:
@@ -65,8 +77,7 @@ class Strategy:
     def add_gradient(self, outputs: Outputs, rows: int) -> Scalar:
         """Add one micro-batch's share to the gradients, and return its weight."""
         weight = outputs.weight
-        # A mean over nothing is often NaN, and 0 x NaN would spoil the step. A GPU is not asked: that would stall it.
-        if (isinstance(weight, Tensor) and not weight.is_cpu) or weight != 0:
+        if _counts(weight):
             self.backward(outputs.loss * (weight / rows))
         return weight
 
@@ -76,14 +87,19 @@ class Strategy:
         (loss if self.loss_scale is None else loss * self.loss_scale).backward()
 
     def gradients(self) -> list[Tensor]:
-        """This worker's part of the gradient, to be read or changed in place."""
-        return [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
+        """This worker's part of the gradient, to be read or changed in place. Dense, as after an exchange."""
+        gradients = []
+        for parameter in self.parameters:
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse:
+                    gradient = parameter.grad = gradient.to_dense()
+                gradients.append(gradient)
+        return gradients
 
     def norm(self, gradients: list[Tensor]) -> Tensor:
         if not gradients:
             return torch.zeros((), device=self.team.device)
-        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
 
     def weights(self) -> dict[str, Any]:
         """The whole state dict, at least on the main worker. All workers call this together."""
@@ -99,6 +115,11 @@ class Strategy:
     def like(self, value: Any, parameter: Tensor) -> Any:
         """A copy of a parameter's saved optimizer state, laid out as the parameter is."""
         return value.clone() if isinstance(value, Tensor) else value
+
+
+def _counts(weight: Scalar) -> bool:
+    """A mean over nothing is often NaN, and 0 x NaN would spoil the step. A GPU is not asked: that would stall it."""
+    return (isinstance(weight, Tensor) and not weight.is_cpu) or bool(weight)
 
 
 def multiply(tensors: Sequence[Tensor], factor: Tensor) -> None:

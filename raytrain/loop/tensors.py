@@ -36,9 +36,13 @@ def micro_batches(batch: Batch, size: int | None) -> list[MicroBatch]:
         return [MicroBatch(batch.slots, {name: _aligned(value) for name, value in batch.fields.items()})]
     cuts = [slice(start, start + size) for start in range(0, rows, size)]
     return [
-        MicroBatch(batch.slots[cut], {name: _aligned(value[cut]) for name, value in batch.fields.items()})
-        for cut in cuts
+        MicroBatch(batch.slots[cut], {name: _rows(value, cut) for name, value in batch.fields.items()}) for cut in cuts
     ]
+
+
+def _rows(value: Any, cut: slice) -> Any:
+    """Detached, or a step that writes a parameter into its rows would tie the next micro-batch to its graph."""
+    return _aligned(value[cut].detach()) if isinstance(value, torch.Tensor) else value[cut]
 
 
 def _aligned(value: Any) -> Any:

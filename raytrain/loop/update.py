@@ -34,15 +34,20 @@ class Update:
             config.train.optimizer, strategy.model, device
         )
         self._settings = _settings(self.optimizer)
-        owned = {id(parameter) for parameter in strategy.model.parameters()}
-        if not all(id(each) in owned for group in self.optimizer.param_groups for each in group["params"]):
-            raise InputError("the optimizer has parameters that are not the model's, so they would not be saved")
+        self._names_by_group()
         self._build_schedule(config, task, course)
         self._fused = all(group.get("fused") for group in self.optimizer.param_groups)
         self._has_stepped = False
         self._finite_steps = torch.zeros((), dtype=torch.int32, device=device)
         if config.train.precision == "fp16":
             strategy.loss_scale = torch.full((), FIRST_LOSS_SCALE, device=device)
+
+    def _names_by_group(self) -> list[list[str]]:
+        names = {id(parameter): name for name, parameter in self._strategy.model.named_parameters()}
+        try:
+            return [[names[id(each)] for each in group["params"]] for group in self.optimizer.param_groups]
+        except KeyError:
+            raise InputError("the optimizer has parameters that are not the model's; add them to the model") from None
 
     def _build_schedule(self, config: Config, task: Task, course: Course) -> None:
         length = cache(course.length)
@@ -131,6 +136,7 @@ class Update:
             "optimizer": self._strategy.whole(self.optimizer.state_dict()),
             "optimizer_class": type(self.optimizer).__name__,
             "settings": self._settings,
+            "added_groups": self._names_by_group()[len(self._settings) :],
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
             "scheduler_class": type(self.scheduler).__name__,
             "loss_scale": self._strategy.loss_scale,
@@ -142,6 +148,7 @@ class Update:
         same_optimizer = state["optimizer_class"] == type(self.optimizer).__name__
         same_scheduler = state["scheduler_class"] == type(self.scheduler).__name__
         if same_optimizer:
+            self._add_groups(state.get("added_groups", []))
             self._load_optimizer(state["optimizer"], state["settings"], keep_rate=same_scheduler)
         if self.scheduler is not None and same_scheduler:
             if self._schedule is None:
@@ -153,12 +160,30 @@ class Update:
             self._strategy.loss_scale.copy_(state["loss_scale"])
             self._finite_steps.copy_(state["finite_steps"])
 
+    def _add_groups(self, added: list[list[str]]) -> None:
+        """The groups that hooks had added. A stage that a resume enters again may add one of them a second time."""
+        optimizer, parameters = self.optimizer, dict(self._strategy.model.named_parameters())
+        missing = [[parameters[name] for name in names] for names in added]
+        missing = missing[len(optimizer.param_groups) - len(self._settings) :]
+        if not missing:
+            return
+        add, restored = optimizer.add_param_group, {frozenset(map(id, group)) for group in missing}
+        for group in missing:
+            add({"params": group})
+
+        def add_unless_restored(group: dict[str, Any]) -> None:
+            given = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+            if frozenset(map(id, given)) not in restored:
+                add({**group, "params": given})
+
+        optimizer.add_param_group = add_unless_restored
+
     def _load_optimizer(self, saved: Mapping[str, Any], old_settings: list[dict[str, Any]], keep_rate: bool) -> None:
         own = self.optimizer.param_groups
         if [len(group["params"]) for group in own] != [len(group["params"]) for group in saved["param_groups"]]:
             raise InputError("the checkpoint's optimizer trains other parameters than this config's; start a new run")
         groups = []
-        for current, group, old, new in zip(own, saved["param_groups"], old_settings, self._settings, strict=True):
+        for current, group, old, new in zip(own, saved["param_groups"], old_settings, self._settings, strict=False):
             group = {**group, **{key: value for key, value in new.items() if key != "lr" and old.get(key) != value}}
             for key in {"lr", "initial_lr"} & current.keys():
                 if not keep_rate or not old["lr"]:
@@ -166,6 +191,7 @@ class Update:
                 elif old["lr"] != new["lr"]:
                     group[key] = group[key] * new["lr"] / old["lr"]
             groups.append(group)
+        groups += saved["param_groups"][len(groups) :]  # those that hooks added
         parameters = [parameter for group in own for parameter in group["params"]]
         state = {
             at: {key: self._strategy.like(value, parameters[at]) for key, value in values.items()}
