@@ -50,6 +50,8 @@ def check_resume(old: Config, new: Config, about: Mapping[str, Any], task: Task,
     for key, limit, reached in (("epochs", new.train.last_epoch, "epoch"), ("steps", new.train.steps, "step")):
         if limit is not None and limit < about[reached]:
             changes.append(f"train.{key}: is {limit}, but the run has reached {reached} {about[reached]}")
+    if old.checkpoint.keep == "all" != new.checkpoint.keep:
+        changes.append(f"checkpoint.keep: was all, is {new.checkpoint.keep}, which would delete epochs' weights")
     if changes:
         raise InputError(
             f"{new.output} holds a run that was trained otherwise:\n  " + "\n  ".join(changes) + "\n"

@@ -30,6 +30,7 @@ from raytrain.reporting import report_or_warn
 from raytrain.results import Result
 from raytrain.resuming import check_resume
 from raytrain.store.folder import RunFolder
+from raytrain.store.names import CONFIG, is_weights_file
 from raytrain.task import build_task
 
 if TYPE_CHECKING:
@@ -104,6 +105,8 @@ class Trainer:
         check_output(config.output)
         if not (folder.is_empty() or folder.is_run()):
             raise InputError(f"output: {folder.root} exists and is not a run; choose a new or empty folder")
+        if self._overwrite:
+            self._check_starting_weights()
         with ExitStack() as stack:
             show = self._show or stack.enter_context(Display())
             stack.enter_context(folder.lock())
@@ -122,14 +125,32 @@ class Trainer:
             opened = _Opened(cluster, data, show, checkpoint)
             if self._accept_changes and checkpoint is not None:
                 self._record(opened, "trained" if self._is_trained(opened) else "interrupted")
+            stored = folder.read_bytes(CONFIG)
             # A registered name would mean nothing to a process that has not imported the task.
             folder.write_config(config.to_dict() | ({} if ":" in str(config.task) else self._task_reference()))
             try:
                 yield opened
             except Exception as error:
-                with suppress(RunError):  # the storage may be what failed
+                with suppress(InputError, RunError):  # the storage may be what failed
+                    opened.checkpoint = folder.newest_checkpoint()
+                with suppress(RunError):
+                    if stored and checkpoint is not None and opened.checkpoint == checkpoint:
+                        folder.write_bytes(CONFIG, stored)  # nothing was trained under the new one
                     self._record(opened, "failed", error=str(error) or type(error).__name__)
                 raise
+
+    def _check_starting_weights(self) -> None:
+        """The run that --overwrite deletes may be where the new one's weights come from."""
+        root = self.folder.root
+        for init in self.config.train.init:
+            file = Location.of(init.path)
+            if root.is_local and file.is_local:
+                file, root = (Location.of(os.path.realpath(each.path)) for each in (file, root))
+            if is_weights_file(file.name) and str(file.parent) == str(root):
+                raise InputError(
+                    f"train.init: {init.path} belongs to the run that --overwrite would delete; copy it elsewhere, or "
+                    "choose another output"
+                )
 
     def _task_reference(self) -> dict[str, str]:
         return {"task": reference_to(type(self.task))}

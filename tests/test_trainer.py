@@ -241,3 +241,44 @@ def test_a_registered_name_is_stored_as_its_class_and_still_resumes(tmp_path):
     interrupt(config, 3)
     assert RunFolder(config.output).read_config()["task"].endswith("test_trainer:Registered")
     assert len(fit(config).history) == 3
+
+
+def test_overwrite_does_not_delete_the_weights_that_the_new_run_starts_from(tmp_path):
+    config = toy_config(tmp_path, {"train.epochs": 1})
+    result = fit(config)
+    before = contents(tmp_path / "run")
+    with pytest.raises(InputError, match=r"train\.init: .*valid\.loss\.ave\.pth.*another output"):
+        fit(config.override({"train.init": result.weights}), overwrite=True)
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_resume_that_would_prune_kept_epochs_is_refused(tmp_path):
+    config = toy_config(tmp_path, {"checkpoint.nbest": 1})
+    interrupt(config, 3)
+    interrupt(config.override({"checkpoint.keep": "all"}), 19)
+    with pytest.raises(InputError, match=r"checkpoint\.keep: was all"):
+        fit(config)
+    assert (tmp_path / "run/1epoch.pth").exists()
+
+
+def test_a_failed_run_records_how_far_it_had_saved(tmp_path):
+    class Crash(Hook):
+        def before_train_iter(self, run):
+            assert run.step < 10
+
+    with pytest.raises(AssertionError):
+        fit(toy_config(tmp_path), Crash())
+    recorded = RunFolder(tmp_path / "run").read_result()
+    assert (recorded["status"], recorded["epochs"], recorded["steps"]) == ("failed", 1, 8)
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_accepted_changes_that_do_not_work_leave_the_run_as_it_was(tmp_path, epochs):
+    config = toy_config(tmp_path, {"train.epochs": 2})
+    result = fit(config)
+    shutil.copy(result.weights, tmp_path / "before.pth")
+    changes = {"options.hidden": 3, "train.epochs": epochs}
+    with pytest.raises(InputError, match="do not fit"):
+        fit(config.override(changes), accept_changes=True)
+    assert evaluate(result.output) == evaluate(result.output, tmp_path / "before.pth")
+    assert fit(config) == result
