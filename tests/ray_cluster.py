@@ -1,7 +1,6 @@
 """Real Ray for tests: one cluster that they share, and an environment for those that start their own."""
 
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -50,27 +49,40 @@ def ray_cluster(ray_head):
 
 @pytest.fixture
 def add_node(ray_cluster, scratch_home):
-    """`add_node("--num-gpus=2")` joins one more node to the shared cluster until the test ends, and gives its id."""
+    """`add_node(num_gpus=2)` joins one more node to the shared cluster until the test ends, and gives its id.
+
+    `ray start` refuses to join a cluster on loopback, so this does what `ray.cluster_utils` does.
+    """
     import ray
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    from raytrain.cluster.connection import environment
 
     started = []
 
     def alive():
         return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
-    def add(*options):
-        before = alive()
+    def add(**resources):
+        ports = {
+            "node_manager_port": 0,
+            "min_worker_port": 0,
+            "max_worker_port": 0,
+            "dashboard_agent_listen_port": None,
+        }
         address = ray_cluster.ready()["address"]
-        command = ["start", "--block", f"--address={address}", "--object-store-memory=200000000", *options]
+        node = RayParams(gcs_address=address, object_store_memory=200 << 20, **ports, **resources)
+        node.include_log_monitor = False
         settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_enable_worker_prestart": "0"}
-        environment = {**os.environ, **settings, "HOME": str(scratch_home)}
-        started.append(subprocess.Popen([*RAY, *command], env=environment, stdout=subprocess.DEVNULL))
-        return wait_until(lambda: alive() - before).pop()
+        with environment({**settings, "HOME": str(scratch_home)}):
+            started.append(Node(node, head=False, shutdown_at_exit=False))
+        wait_until(lambda: started[-1].node_id in alive(), 60)
+        return started[-1].node_id
 
     yield add
-    for process in started:
-        process.terminate()
-        process.wait(60)
+    for node in started:
+        node.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
     wait_until(lambda: len(alive()) == 1)
 
 

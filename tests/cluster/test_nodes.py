@@ -39,7 +39,7 @@ def placement(config):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this test's GPUs are logical ones")
 def test_workers_are_placed_on_whole_and_shared_gpus(tmp_path, add_node):
-    add_node("--num-cpus=4", "--num-gpus=2")
+    add_node(num_cpus=4, num_gpus=2)
     config = toy_config(tmp_path, {"cluster.workers": "auto", "cluster.device": "auto"})
     assert placement(config) == ("nccl", [("0,1", 0), ("0,1", 1)])
     backend, places = placement(config.override({"cluster.workers": 3, "cluster.gpus_per_worker": 0.5}))
@@ -56,7 +56,7 @@ def test_a_run_grows_onto_a_new_node_and_leaves_a_drained_one(tmp_path, add_node
     from raytrain.cluster import training
 
     monkeypatch.setattr(training, "GROWTH_SECONDS", 0)
-    flag, node = tmp_path / "dawdle", ("--num-cpus=2", '--resources={"slot": 1}')
+    flag, node = tmp_path / "dawdle", {"num_cpus": 2, "resources": {"slot": 1}}
     cluster = {"workers": [1, 2], "resources_per_worker": {"slot": 1}, "max_failures": 0}
     config = Config.load(write_project(tmp_path, flag, cluster=cluster), {"train.epochs": 40})
     unbroken = Trainer(config.override({"cluster.workers": 0, "output": str(tmp_path / "whole")}), show=Events()).fit()
@@ -66,12 +66,12 @@ def test_a_run_grows_onto_a_new_node_and_leaves_a_drained_one(tmp_path, add_node
         return [event for event in folder.read_events() if event["kind"] == kind]
 
     flag.touch()
-    first = add_node(*node)
+    first = add_node(**node)
     with ThreadPoolExecutor(1) as pool:
         fitting = pool.submit(Trainer(config, show=Events()).fit)
         try:
-            wait_until(lambda: events("start") or fitting.done())
-            add_node(*node)
+            wait_until(lambda: events("epoch") or fitting.done())
+            add_node(**node)
             wait_until(lambda: len(events("start")) == 2 or fitting.done())
             drain = [f"--node-id={first}", "--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot"]
             environment = {**os.environ, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
