@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest_plugins = [f"tests.{name}" for name in ("ray_cluster", "s3_server") if os.path.exists(f"tests/{name}.py")]
+pytest_plugins = ["tests.ray_cluster", "tests.s3_server"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
