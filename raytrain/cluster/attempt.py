@@ -17,7 +17,6 @@ from typing import Any
 
 import ray
 import ray.train
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 
 from raytrain.cluster.budget import Needs
 from raytrain.cluster.failures import START_SECONDS, Failure, Watch, first_line
@@ -86,15 +85,16 @@ class Attempt:
             start()
 
         start = partial(run_worker, work, self.mailbox, self._name, self.patience)
-        scaling = ScalingConfig(
+        api: Any = ray.train  # a type checker sees the classes of the old Ray Train
+        scaling = api.ScalingConfig(
             num_workers=self.workers, use_gpu="GPU" in self.needs.worker, resources_per_worker=self.needs.worker
         )
         # Retries are raytrain's, and so are checkpoints: Ray's storage holds nothing, and only the controller sees it.
-        never = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
-        quiet = ray.train.LoggingConfig(log_level="ERROR")
+        never = api.FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
+        quiet = api.LoggingConfig(log_level="ERROR")
         try:
             with tempfile.TemporaryDirectory(prefix="raytrain-", ignore_cleanup_errors=True) as storage:
-                run = RunConfig(f"raytrain-{self._name}", storage, failure_config=never, logging_config=quiet)
+                run = api.RunConfig(f"raytrain-{self._name}", storage, failure_config=never, logging_config=quiet)
                 LeanTrainer(train_function, backend_config=PeersConfig(), scaling_config=scaling, run_config=run).fit()
         except Exception as error:
             self._error = error

@@ -168,7 +168,7 @@ class Gauge(Hook):
         if run.step % 20 == 0:
             state = get_state_from_address(ray.get_runtime_context().gcs_address)
             self.store = get_memory_info_reply(state).store_stats
-            self.used = max(self.used, self.store.object_store_bytes_used)
+            self.used = max(self.used, self.store.object_store_bytes_primary_copy)  # the rest is evictable
 
     def after_run(self, run):
         import psutil
