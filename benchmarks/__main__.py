@@ -5,7 +5,19 @@ import sys
 
 from benchmarks.harness import ROOT
 
-NAMES = ("planning", "chunks", "streaming", "step", "workers", "averaging", "resume", "launch", "memory", "gpu")
+NAMES = (
+    "planning",
+    "chunks",
+    "streaming",
+    "step",
+    "workers",
+    "averaging",
+    "resume",
+    "launch",
+    "memory",
+    "costs",
+    "gpu",
+)
 
 failed = []
 for name in sys.argv[1:] or NAMES:

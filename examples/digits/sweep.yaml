@@ -8,4 +8,4 @@ sweep:
   scheduler: {name: asha, grace_period: 2, reduction_factor: 3}
   space:
     train.optimizer.lr: {grid: [4e-3, 8e-3, 2e-3, 1e-3]}
-    options.dropout: {grid: [0.1, 0.0]}
+    train.optimizer.weight_decay: {grid: [0.05, 0.005]}
