@@ -110,3 +110,17 @@ def test_a_job_outlives_a_node_and_a_stop_and_ends_with_the_unbroken_runs_weight
     assert "epoch 12/12" in head.run(*submit("resumed", "s3.yaml"), folder=str(project)).stdout
     head.run(sys.executable, "-c", FETCH, output, str(tmp_path / "fetched.pth"))
     assert same_bits(weights(tmp_path / "fetched.pth"), weights(unbroken.weights))
+
+
+def test_a_sweep_job_runs_its_trials_on_the_nodes_and_names_a_winner(tmp_path, three_machines):
+    head, _, output = three_machines
+    project = tmp_path / "project"
+    config = write_project(project, tmp_path / "dawdle", cluster={"workers": 1, "resources_per_worker": {"slot": 1}})
+    sweep = f"base: {config.name}\noutput: '{output}'\ntrain: {{epochs: 2}}\n"
+    (project / "sweep.yaml").write_text(sweep + "sweep: {space: {train.optimizer.lr: {grid: [1e-6, 1e-2]}}}\n")
+    submit = [*RAY, "job", "submit", "--address=http://127.0.0.1:8265", "--working-dir", ".", "--"]
+    log = head.run(*submit, "raytrain", "sweep", "sweep.yaml", folder=str(project)).stdout
+    assert all(f"trial_00{trial}  epoch 2" in log for trial in (1, 2)), log
+    assert "best: trial_002" in log
+    head.run(sys.executable, "-c", FETCH, output, str(tmp_path / "fetched.pth"))
+    assert weights(tmp_path / "fetched.pth")
