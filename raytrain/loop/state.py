@@ -14,7 +14,7 @@ from raytrain.loop.strategy import Strategy
 from raytrain.loop.update import Update
 from raytrain.nbest.retention import retain
 from raytrain.store.names import epoch_file
-from raytrain.store.snapshot import snapshot
+from raytrain.store.snapshot import Staging, snapshot
 
 
 class State:
@@ -22,6 +22,7 @@ class State:
 
     def __init__(self, job: Job, run: Run, strategy: Strategy, update: Update, hooks: HookList) -> None:
         self._job, self._run, self._strategy, self._update, self._hooks = job, run, strategy, update, hooks
+        self._staging = Staging()
 
     def save(self, epoch_weights: bool = False) -> None:
         """Commit a checkpoint. With `epoch_weights`, the epoch's files go before it and retention after it."""
@@ -29,6 +30,7 @@ class State:
         run.wants_save = False
         run.cursor.saving &= run.cursor.validating  # a pause there does not settle a request to save the epoch
         run.writer.wait()  # so that one copy at most is in memory
+        self._staging.recycle()
         weights = self._copy(self._strategy.weights())
         if epoch_weights:
             self._save_epoch(weights)
@@ -58,7 +60,7 @@ class State:
             run.writer.submit(run.folder.save_weights, name, state)
 
     def _copy(self, state: Any) -> Any:
-        return snapshot(state) if self._run.is_main else None
+        return snapshot(state, self._staging) if self._run.is_main else None
 
     def _state(self) -> dict[str, Any]:
         run = self._run
@@ -74,9 +76,9 @@ class State:
             "metrics": run.metrics,
             "history": run.history,
         }
-        own = snapshot({"hooks": hook_states})["hooks"]
+        own = snapshot({"hooks": hook_states}, self._staging)["hooks"]
         others = run.team.gather_on_main(None if run.is_main else own)[1:]
-        return {**snapshot(shared), "hooks": [own, *others]} if run.is_main else {}
+        return {**self._copy(shared), "hooks": [own, *others]} if run.is_main else {}
 
     def _about(self) -> dict[str, Any]:
         """What the driver must know of a checkpoint without loading it."""

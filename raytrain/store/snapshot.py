@@ -1,7 +1,7 @@
 """State as a checkpoint holds it: a copy that the loop can leave behind, in types that load without running code."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,41 @@ _PLAIN = frozenset({type(None), bool, int, float, str, complex, torch.Size, torc
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
-def snapshot(state: Any) -> Any:
+class Staging:
+    """Host memory that one save after another is copied into: a copy into new pages takes several times as long."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[Hashable, list[torch.Tensor]] = defaultdict(list)
+        self._taken: defaultdict[Hashable, list[torch.Tensor]] = defaultdict(list)
+
+    def recycle(self) -> None:
+        """Call when nothing reads the copies made so far. Memory that the last save had no use for is let go."""
+        self._free, self._taken = self._taken, defaultdict(list)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj():
+            return tensor.detach().to("cpu", copy=True)
+        form = tensor.dtype, tensor.shape, tensor.stride()
+        if self._free[form]:
+            room = self._free[form].pop()
+        else:
+            room = torch.empty_like(tensor, device="cpu")
+            room = on_huge_pages(room) if room.nbytes >= HUGE_PAGE_BYTES else room
+        self._taken[form].append(room)
+        return room.copy_(tensor.detach())
+
+
+def snapshot(state: Any, staging: Staging | None = None) -> Any:
     """A deep copy on the CPU. Tied tensors stay tied. What a checkpoint cannot hold is an InputError."""
-    return decode(encode(state, copies={}))
+    copies: dict[Hashable, torch.Tensor] = {}
+    memory = staging or Staging()
+
+    def copy_once(tensor: torch.Tensor) -> torch.Tensor:
+        if (view := view_of(tensor)) not in copies:
+            copies[view] = memory.copy(tensor)
+        return copies[view]
+
+    return decode(encode(state, copy=copy_once))
 
 
 def view_of(tensor: torch.Tensor) -> Hashable:
@@ -28,20 +60,20 @@ def view_of(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
 
 
-def encode(value: Any, key: str = "", copies: dict[Hashable, torch.Tensor] | None = None) -> Any:
-    """`value` in the types that `torch.load(weights_only=True)` reads. With `copies`, tensors are copied too."""
+def encode(value: Any, key: str = "", copy: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Any:
+    """`value` in the types that `torch.load(weights_only=True)` reads. Tensors go through `copy`."""
     kind = type(value)
     if kind in _PLAIN:
         return value
     if kind is torch.Tensor or kind is torch.nn.Parameter:
-        return value if copies is None else _copy(value, copies)
+        return value if copy is None else copy(value)
     if kind is list or kind is tuple:
-        return kind([encode(item, f"{key}[{index}]", copies) for index, item in enumerate(value)])
+        return kind([encode(item, f"{key}[{index}]", copy) for index, item in enumerate(value)])
     if (kind is dict or kind is OrderedDict) and _TAG not in value and all(type(name) in _PLAIN for name in value):
-        items = {name: encode(item, f"{key}.{name}" if key else str(name), copies) for name, item in value.items()}
+        items = {name: encode(item, f"{key}.{name}" if key else str(name), copy) for name, item in value.items()}
         return items if kind is dict else _ordered(items, value)
     name, content = _take_apart(value, key)
-    return {_TAG: name, "content": encode(content, key, copies)}
+    return {_TAG: name, "content": encode(content, key, copy)}
 
 
 def decode(value: Any) -> Any:
@@ -54,16 +86,6 @@ def decode(value: Any) -> Any:
         items = {name: decode(item) for name, item in value.items()}
         return items if kind is dict else _ordered(items, value)
     return value
-
-
-def _copy(tensor: torch.Tensor, copies: dict[Hashable, torch.Tensor]) -> torch.Tensor:
-    view = view_of(tensor)
-    if view not in copies:
-        if tensor.layout == torch.strided and not tensor.is_quantized and tensor.nbytes >= HUGE_PAGE_BYTES:
-            copies[view] = on_huge_pages(torch.empty_like(tensor, device="cpu")).copy_(tensor.detach())
-        else:
-            copies[view] = tensor.detach().to("cpu", copy=True)
-    return copies[view]
 
 
 def _ordered(items: dict[Any, Any], original: Any) -> OrderedDict[Any, Any]:

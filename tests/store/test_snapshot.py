@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from raytrain.errors import InputError
-from raytrain.store.snapshot import decode, encode, snapshot
+from raytrain.store.snapshot import Staging, decode, encode, snapshot
 
 
 def stored(state):
@@ -59,3 +59,17 @@ def test_tied_weights_stay_tied_and_views_shed_their_buffer():
 def test_what_cannot_be_stored_is_named_by_its_key(value):
     with pytest.raises(InputError, match=r"cannot save 'hooks\.Mine\.seen\[1\]'"):
         snapshot({"hooks": {"Mine": {"seen": [0, value]}}})
+
+
+def test_staging_memory_is_used_again_only_after_it_is_recycled():
+    staging, state = Staging(), {"a": torch.zeros(3), "b": torch.ones(3)}
+    first = snapshot(state, staging)
+    state["a"] += 5
+    second = snapshot(state, staging)
+    assert (first["a"].tolist(), second["a"].tolist()) == ([0] * 3, [5] * 3)
+    staging.recycle()
+    third = snapshot(state, staging)
+    assert (third["a"].tolist(), third["b"].tolist()) == ([5] * 3, [1] * 3)
+    assert {each.data_ptr() for each in third.values()} <= {
+        each.data_ptr() for each in (*first.values(), *second.values())
+    }
