@@ -113,6 +113,8 @@ def find_weights(folder: RunFolder, config: Config, weights: Where | None) -> Lo
         inside = folder.root / os.fspath(weights)
         return inside if inside.exists() and not Location.of(weights).exists() else Location.of(weights)
     default = folder.root / ((folder.read_result() or {}).get("weights") or average_file(config.criteria[0]))
+    if not default.exists() and not folder.read_history():
+        raise InputError(f"{folder.root} has not finished an epoch yet; train it first")
     if not default.exists():
         raise InputError(
             f"{folder.root} has no {default.name} yet; make it with `raytrain average`, or choose other weights, such "

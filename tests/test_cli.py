@@ -91,3 +91,8 @@ def test_a_run_whose_task_file_has_moved_is_evaluated_with_task(run, tmp_path):
     (tmp_path / "first.py").rename(tmp_path / "second.py")
     assert "'first.py' not found" in run("evaluate run")[2]
     assert json.loads(run("evaluate run --task second.py:Toy")[1])["acc"] > 0.9
+
+
+def test_evaluating_a_run_without_an_epoch_says_to_train_it(run):
+    assert run("train toy.yaml -o options.hiden=3")[0] == 1
+    assert "has not finished an epoch yet" in run("evaluate run")[2]
