@@ -70,19 +70,19 @@ def length_key(config: SchedulerConfig) -> str | None:
     return None if _LENGTHS.get(cls) in given else _LENGTHS.get(cls)
 
 
-def configured_attributes(config: SchedulerConfig, scheduler: Any) -> dict[str, Any]:
+def configured_attributes(scheduler: Any) -> dict[str, Any]:
     """The attributes that follow from the scheduler's arguments alone, and not from how far it has come."""
     others = _POSITION | {"base_lrs", "_schedulers", "lr_lambdas", "_scale_fn_custom"}
     return {name: value for name, value in scheduler.state_dict().items() if name not in others}
 
 
-def resume_scheduler(config: SchedulerConfig, scheduler: Any, state: dict[str, Any]) -> None:
+def resume_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
     """Put a newly built scheduler where `state` was, after the optimizer has loaded its own state.
 
     Where the config has changed since (a new length, another `lr`), its schedule wins.
     """
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
-        scheduler.load_state_dict(state | configured_attributes(config, scheduler))
+        scheduler.load_state_dict(state | configured_attributes(scheduler))
     elif _settings(scheduler.state_dict()) == _settings(state):
         scheduler.load_state_dict(state)
     else:

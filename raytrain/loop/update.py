@@ -155,7 +155,7 @@ class Update:
                 self.scheduler.load_state_dict(state["scheduler"])
             else:
                 self.scheduler.load_state_dict(deepcopy(self._schedule_start))  # this may be the second restore
-                resume_scheduler(self._schedule, self.scheduler, state["scheduler"])
+                resume_scheduler(self.scheduler, state["scheduler"])
         if self._strategy.loss_scale is not None and state["loss_scale"] is not None:
             self._strategy.loss_scale.copy_(state["loss_scale"])
             self._finite_steps.copy_(state["finite_steps"])

@@ -53,7 +53,7 @@ def resumed(old, values, **plan):
     optimizer_state, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     new, _ = build(values, **plan)
     new.optimizer.load_state_dict(optimizer_state)
-    resume_scheduler(SchedulerConfig(**values), new, state)
+    resume_scheduler(new, state)
     return new
 
 
@@ -90,7 +90,7 @@ def test_every_schedule_resumes_to_the_same_rates_from_weights_only_state(values
 def test_lengths_come_from_the_plan_and_a_stated_one_wins_over_the_saved_one(values, key, length):
     old, _ = build(values)
     assert length_key(SchedulerConfig(**values)) == key
-    assert configured_attributes(SchedulerConfig(**values), old)[key] == length
+    assert configured_attributes(old)[key] == length
     rates(old, length)
     longer = {**values, key: 50}
     assert length_key(SchedulerConfig(**longer)) is None
