@@ -3,8 +3,9 @@
 Names are imported on first use, so that the command line starts without loading torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from raytrain.lazy import lazy_exports
 
 __version__ = "0.1.0"
 
@@ -59,13 +60,4 @@ _HOMES = {
     "report": "reporting",
     "sweep": "tune",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'raytrain' has no attribute {name!r}")
-    return getattr(import_module(f"raytrain.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy_exports(__name__, _HOMES)

@@ -17,12 +17,12 @@ from raytrain.display import Show, show_nothing
 from raytrain.errors import InputError
 from raytrain.store import atomic
 from raytrain.tune.base import Base, Params
-from raytrain.tune.board import Board
-from raytrain.tune.book import Book
+from raytrain.tune.bookkeeping import Book
+from raytrain.tune.display import SweepDisplay
 from raytrain.tune.folder import SCRATCH, TUNER, SweepFolder
-from raytrain.tune.ledger import SweepResult
-from raytrain.tune.room import with_shared_cache
-from raytrain.tune.stepping import read_failure
+from raytrain.tune.resources import with_shared_cache
+from raytrain.tune.results import SweepResult
+from raytrain.tune.trial.stepping import read_failure
 
 if TYPE_CHECKING:
     from raytrain.trainer import ConfigLike
@@ -116,7 +116,7 @@ class NBestCallback(tune.Callback):
             folder = SweepFolder(base, TUNER)
             self._stack.enter_context(folder.lock())
             folder.write_config()
-            self._book = Book(folder, Board(base.by, self._show), partial(on_cpu, base))
+            self._book = Book(folder, SweepDisplay(base.by, self._show), partial(on_cpu, base))
         return self._book
 
 

@@ -16,9 +16,9 @@ from raytrain.errors import InputError, RunError
 from raytrain.files import Location
 from raytrain.store import atomic
 from raytrain.tune.base import Base
-from raytrain.tune.board import Board, gist
+from raytrain.tune.display import SweepDisplay, gist
 from raytrain.tune.folder import BEST_CONFIG, SCRATCH, SweepFolder, soup_file
-from raytrain.tune.ledger import SweepResult, TrialResult
+from raytrain.tune.results import SweepResult, TrialResult
 from raytrain.tune.space import check_space, in_the_space, mutable_keys
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from raytrain.data.split import Data
     from raytrain.loop.hook import Hook
     from raytrain.trainer import ConfigLike
-    from raytrain.tune.book import Book
+    from raytrain.tune.bookkeeping import Book
 
 
 def sweep(
@@ -64,13 +64,13 @@ def sweep(
     largest = max(examples, key=lambda example: _size(example.cluster.workers)).cluster
     sized = base.config.override({"cluster": largest.model_dump()})
     with (
-        Board(base.by, show) as board,
-        connect(sized, board, runs=base.sweep.concurrency or 1) as cluster,
+        SweepDisplay(base.by, show) as display,
+        connect(sized, display, runs=base.sweep.concurrency or 1) as cluster,
         folder.lock(),
     ):
         _check_trainers(base, examples)
         folder = SweepFolder(_with_cache(base.knowing_tasks(examples), cluster))
-        data = _index(folder.base, examples[0], cluster, board)
+        data = _index(folder.base, examples[0], cluster, display)
         fingerprints = {"train": data.train.fingerprint, "valid": data.valid and data.valid.fingerprint}
         about = {**_names(base, objects), "samples": base.sweep.samples, "data": fingerprints}
         recorded = {} if overwrite else _recorded(folder, about)
@@ -78,13 +78,13 @@ def sweep(
         if retry_failed or recorded.get("status") == "failed":  # with no model at all, a rerun can only mean that
             trials = [TrialResult(each.trial, each.params) if each.status == "failed" else each for each in trials]
         if _stands(folder, recorded, trials):
-            board(Line(f"{folder.root} is finished; raise sweep.samples to add trials"))
+            display(Line(f"{folder.root} is finished; raise sweep.samples to add trials"))
         else:
-            _run(folder, cluster, board, trials, about, objects, examples, data, overwrite)
+            _run(folder, cluster, display, trials, about, objects, examples, data, overwrite)
         if base.config.report:
             from raytrain.reporting import report_or_warn
 
-            report_or_warn(folder.root, board)
+            report_or_warn(folder.root, display)
         return folder.result()
 
 
@@ -131,7 +131,7 @@ def _with_cache(base: Base, cluster: Cluster) -> Base:
     if cluster.embedded:
         return base
     cluster.join()
-    from raytrain.tune.room import with_shared_cache
+    from raytrain.tune.resources import with_shared_cache
 
     return with_shared_cache(base)
 
@@ -155,7 +155,7 @@ def _names(base: Base, objects: Mapping[str, Any]) -> dict[str, Any]:
 
 def _recorded(folder: SweepFolder, about: Mapping[str, Any]) -> dict[str, Any]:
     """What an earlier driver left, if it was running this sweep. One with no trained epoch has nothing to lose."""
-    from raytrain.tune.changes import check_unchanged
+    from raytrain.tune.resuming import check_unchanged
 
     recorded = folder.read_result() if folder.is_ours() else {}
     if any(trial["epochs"] or trial["status"] != "failed" for trial in recorded.get("trials", ())):
@@ -177,7 +177,7 @@ def _stands(folder: SweepFolder, recorded: Mapping[str, Any], trials: Sequence[T
 def _run(
     folder: SweepFolder,
     cluster: Cluster,
-    board: Board,
+    display: SweepDisplay,
     trials: list[TrialResult],
     about: dict[str, Any],
     objects: Mapping[str, Any],
@@ -189,10 +189,10 @@ def _run(
     import ray.tune  # noqa: F401  (before the join, which takes over its logger)
 
     from raytrain.tune.algorithms import build_scheduler, build_search
-    from raytrain.tune.book import Book
+    from raytrain.tune.bookkeeping import Book
     from raytrain.tune.callback import on_cpu
-    from raytrain.tune.room import seats_now
-    from raytrain.tune.running import run_trials
+    from raytrain.tune.experiment import run_trials
+    from raytrain.tune.resources import seats_now
 
     base = folder.base
     search, scheduler = build_search(base, objects.get("search")), build_scheduler(base, objects.get("scheduler"))
@@ -200,11 +200,11 @@ def _run(
     seats = max(seats_now(example.cluster, base.sweep.concurrency) for example in examples)
     if overwrite or not trials:  # only now that the new sweep is known to have its data and its room
         folder.clear()
-    book = Book(folder, board, partial(on_cpu, base), trials, **about)
+    book = Book(folder, display, partial(on_cpu, base), trials, **about)
     folder.write_config()
-    board(Line(f"train: {data.train.figures().describe()}"))
+    display(Line(f"train: {data.train.figures().describe()}"))
     ended = sum(trial.ended for trial in trials)
-    board(Line(f"{f'resuming after {ended} ended trials; ' * bool(trials)}room for {seats} at a time"))
+    display(Line(f"{f'resuming after {ended} ended trials; ' * bool(trials)}room for {seats} at a time"))
     try:
         book.resume()
         run_trials(book, search, scheduler, seats)

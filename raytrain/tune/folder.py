@@ -14,7 +14,7 @@ from raytrain.errors import InputError
 from raytrain.store import atomic, names
 from raytrain.store.folder import RunFolder
 from raytrain.tune.base import Base, revived
-from raytrain.tune.ledger import SweepResult, TrialResult, winner
+from raytrain.tune.results import SweepResult, TrialResult, winner
 from raytrain.tune.space import described
 
 BEST_CONFIG = "best.yaml"

@@ -18,9 +18,9 @@ from raytrain.config.yaml_text import plain_data
 from raytrain.errors import InputError
 from raytrain.nbest.ranking import score
 from raytrain.tune.base import revived
-from raytrain.tune.book import Book
+from raytrain.tune.bookkeeping import Book
 from raytrain.tune.folder import trial_name, trial_number
-from raytrain.tune.stepping import report_of
+from raytrain.tune.trial.stepping import report_of
 
 
 def past_results(book: Book, name: str) -> list[dict[str, Any]]:

@@ -20,7 +20,7 @@ from raytrain.task import Task, build_task
 from raytrain.trainer import Trainer
 from raytrain.tune.base import Base, Params
 from raytrain.tune.folder import soup_file
-from raytrain.tune.ledger import TrialResult, is_better, ranked
+from raytrain.tune.results import TrialResult, is_better, ranked
 
 if TYPE_CHECKING:
     import torch

@@ -12,7 +12,7 @@ from raytrain.config.cluster import ClusterConfig
 from raytrain.tune.algorithms import build_scheduler, within_bounds
 from raytrain.tune.base import Base
 from raytrain.tune.replay import Scheduler
-from raytrain.tune.room import seats
+from raytrain.tune.resources import seats
 from raytrain.tune.space import check_space
 from tests.sweep_tasks import LR
 from tests.toy import toy_config

@@ -4,9 +4,9 @@ import pytest
 
 from raytrain import InputError, RunError
 from raytrain.store.folder import RunFolder
-from raytrain.tune import lineage
 from raytrain.tune.base import Base
-from raytrain.tune.stepping import Halted, Stepper, read_failure
+from raytrain.tune.trial import lineage
+from raytrain.tune.trial.stepping import Halted, Stepper, read_failure
 from tests.sweep_tasks import LR, diary, sweep_config
 from tests.toy import StepWatch, final_weights, fit, same_bits, weights
 

@@ -10,13 +10,13 @@ from raytrain import InputError, evaluate
 from raytrain.config import Criterion
 from raytrain.display import Line, show_nothing
 from raytrain.tune.base import Base
-from raytrain.tune.board import Board
-from raytrain.tune.book import Book
-from raytrain.tune.changes import check_unchanged
+from raytrain.tune.bookkeeping import Book
+from raytrain.tune.display import SweepDisplay
 from raytrain.tune.folder import SweepFolder
-from raytrain.tune.ledger import SweepResult, TrialResult, winner
+from raytrain.tune.results import SweepResult, TrialResult, winner
+from raytrain.tune.resuming import check_unchanged
 from raytrain.tune.scoring import greedy_soup
-from raytrain.tune.stepping import Stepper
+from raytrain.tune.trial.stepping import Stepper
 from tests.sweep_tasks import LR, sweep_config
 from tests.toy import fit
 
@@ -26,7 +26,7 @@ LOSS = Criterion.parse("valid.loss:min")
 def book_of(base, trials=()):
     folder = SweepFolder(base)
     folder.write_config()
-    return Book(folder, Board(base.by, show_nothing), lambda params: True, trials)
+    return Book(folder, SweepDisplay(base.by, show_nothing), lambda params: True, trials)
 
 
 def train(base, name, params, epochs):
@@ -93,10 +93,10 @@ def test_a_terminal_gets_a_table_in_place_of_a_line_an_epoch():
 
     texts = []
     for stream in (Terminal(), io.StringIO()):
-        with Board(LOSS, stream=stream) as board:
-            board.update([TrialResult("trial_001", {"x": "[bold]"}, "running", 2)])
-            board.detail("a detail")
-            board(Line("a line"))
+        with SweepDisplay(LOSS, stream=stream) as display:
+            display.update([TrialResult("trial_001", {"x": "[bold]"}, "running", 2)])
+            display.detail("a detail")
+            display(Line("a line"))
         texts.append(stream.getvalue())
     assert "trial_001  running  2" in texts[0] and "[bold]" in texts[0] and "a line" in texts[0]
     assert "a detail" not in texts[0] and texts[1] == "a detail\na line\n"

@@ -19,9 +19,9 @@ from raytrain.errors import InputError
 from raytrain.files import Location
 from raytrain.tune.base import Base
 from raytrain.tune.folder import TUNER, SweepFolder
-from raytrain.tune.room import reservation, with_shared_cache
-from raytrain.tune.stepping import Stepper
-from raytrain.tune.verdicts import RemoteVerdicts, Verdicts
+from raytrain.tune.resources import reservation, with_shared_cache
+from raytrain.tune.trial.stepping import Stepper
+from raytrain.tune.trial.verdicts import RemoteVerdicts, Verdicts
 
 if TYPE_CHECKING:
     from raytrain.loop.hook import Hook

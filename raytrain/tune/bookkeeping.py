@@ -14,11 +14,11 @@ from raytrain.display import Line
 from raytrain.errors import InputError
 from raytrain.store.folder import RunFolder
 from raytrain.tune.base import Params, revived
-from raytrain.tune.board import Board, describe, gist, number
+from raytrain.tune.display import SweepDisplay, describe, gist, number
 from raytrain.tune.folder import SweepFolder, trial_number
-from raytrain.tune.ledger import Status, TrialResult, winner
-from raytrain.tune.lineage import Lineage, when_free
+from raytrain.tune.results import Status, TrialResult, winner
 from raytrain.tune.scoring import average_trial, make_soup
+from raytrain.tune.trial.lineage import Lineage, when_free
 
 
 class Book:
@@ -27,12 +27,12 @@ class Book:
     def __init__(
         self,
         folder: SweepFolder,
-        board: Board,
+        display: SweepDisplay,
         on_cpu: Callable[[Params], bool],
         trials: Iterable[TrialResult] = (),
         **about: Any,
     ) -> None:
-        self.folder, self.base, self.board = folder, folder.base, board
+        self.folder, self.base, self.display = folder, folder.base, display
         self._on_cpu, self._about = on_cpu, about
         self._trials = {trial.trial: trial for trial in trials}
         self._live: dict[str, Params] = {}  # as Tune has them, with any Python objects
@@ -66,7 +66,7 @@ class Book:
         self._live[name] = dict(params)
         known = self._trials.get(name)
         if known is None:
-            self.board.detail(f"{name} starts  {describe(plain_data(params))}".rstrip())
+            self.display.detail(f"{name} starts  {describe(plain_data(params))}".rstrip())
         self._put(replace(known or TrialResult(name, plain_data(params)), status="running", error=None))
 
     def wait(self, name: str) -> None:
@@ -78,11 +78,13 @@ class Book:
         trial = self._as_saved(before)
         if trial.copies != before.copies:
             copy = trial.copies[-1]
-            self.board(Line(f"{name} goes on from epoch {copy['epoch']} of {copy['trial']}  {describe(trial.params)}"))
+            self.display(
+                Line(f"{name} goes on from epoch {copy['epoch']} of {copy['trial']}  {describe(trial.params)}")
+            )
         for warning in warnings:
             if self._is_new(warning):
-                self.board(Line(f"{name}: {warning}", warning=True))
-        self.board.detail(f"{name}  epoch {epoch}  {self.base.by.name} {number(score)}")
+                self.display(Line(f"{name}: {warning}", warning=True))
+        self.display.detail(f"{name}  epoch {epoch}  {self.base.by.name} {number(score)}")
         self._put(trial)
 
     def end(self, name: str, status: Status, error: str | None = None) -> None:
@@ -109,14 +111,14 @@ class Book:
         for pending in self._pending:
             pending.result()
         self._averaging.shutdown()
-        self.board.end_table()
+        self.display.end_table()
         best = winner(self.trials, self.base.by)
         if best is None:
             self.write("failed")
             return False
         params = self._params(best)
         self.folder.publish(best, params)
-        soup = self.base.sweep.soup and make_soup(self.base, self.trials, params, self._on_cpu(params), self.board)
+        soup = self.base.sweep.soup and make_soup(self.base, self.trials, params, self._on_cpu(params), self.display)
         self.write("finished", **({"soup": soup} if soup else {}))
         return True
 
@@ -132,7 +134,7 @@ class Book:
             self._say_failed(name, text)
         else:
             score = number(trial.score) or "not finite"
-            self.board(
+            self.display(
                 Line(f"{name} {trial.status} after epoch {trial.epochs}; its average: {self.base.by.name} {score}")
             )
         self._put(trial)
@@ -152,7 +154,7 @@ class Book:
 
     def _say_failed(self, name: str, error: str) -> None:
         if self._is_new(f"{name} {error}"):
-            self.board(Line(f"{name} failed: {error if self._is_new(error) else gist(error)}", warning=True))
+            self.display(Line(f"{name} failed: {error if self._is_new(error) else gist(error)}", warning=True))
 
     def _is_new(self, text: str) -> bool:
         with self._lock:
@@ -164,4 +166,4 @@ class Book:
         with self._lock:
             self._trials[trial.trial] = trial
             self.write("running")
-            self.board.update(self.trials)
+            self.display.update(self.trials)

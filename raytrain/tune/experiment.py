@@ -20,13 +20,13 @@ from raytrain.cluster.signals import Signals
 from raytrain.display import Line
 from raytrain.errors import Interrupted
 from raytrain.store import atomic
-from raytrain.tune.actor import trainable_of
 from raytrain.tune.algorithms import tune_space
-from raytrain.tune.book import Book
+from raytrain.tune.bookkeeping import Book
 from raytrain.tune.callback import LOST, NBestCallback
 from raytrain.tune.folder import SCRATCH
 from raytrain.tune.replay import Scheduler, Search
-from raytrain.tune.stepping import read_failure
+from raytrain.tune.trial.actor import trainable_of
+from raytrain.tune.trial.stepping import read_failure
 
 _SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the newer reporter prints on stdout even when told to be silent
@@ -115,7 +115,7 @@ class _SweepCallback(NBestCallback):
         if self._halt.begun:  # the signal may have reached its processes too
             book.wait(name)
         elif lost and (retry := self._search.retry(trial, most)):
-            book.board(Line(f"{name}: {LOST}; retry {retry} of {most}", warning=True))
+            book.display(Line(f"{name}: {LOST}; retry {retry} of {most}", warning=True))
             book.wait(name)
         else:
             self._search.tell(name, None)

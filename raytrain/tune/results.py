@@ -95,6 +95,6 @@ class SweepResult:
 
     def summary(self) -> str:
         """The leaderboard."""
-        from raytrain.tune.board import leaderboard
+        from raytrain.tune.display import leaderboard
 
         return leaderboard(self)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TextIO
 from raytrain.config import Criterion
 from raytrain.display import Display, Event, Line, Show, printable
 from raytrain.files import Location
-from raytrain.tune.ledger import SweepResult, TrialResult, is_better, ranked
+from raytrain.tune.results import SweepResult, TrialResult, is_better, ranked
 
 if TYPE_CHECKING:
     import rich.live
@@ -72,7 +72,7 @@ def _value(value: Any) -> str:
     return text if len(text) <= LONGEST_VALUE else f"...{text[3 - LONGEST_VALUE :]}"
 
 
-class Board:
+class SweepDisplay:
     """A `Show` with a table. A terminal has it redrawn in place; a log gets a line an epoch, and it now and then."""
 
     def __init__(self, by: Criterion, show: Show | None = None, stream: TextIO | None = None) -> None:

@@ -26,8 +26,8 @@ from raytrain.store.folder import RunFolder
 from raytrain.store.records import to_json
 from raytrain.tune.base import Base, Params
 from raytrain.tune.folder import SCRATCH
-from raytrain.tune.lineage import CONSOLE, ERROR, Lineage, complete, take_snapshot, when_free
-from raytrain.tune.verdicts import Verdicts
+from raytrain.tune.trial.lineage import CONSOLE, ERROR, Lineage, complete, take_snapshot, when_free
+from raytrain.tune.trial.verdicts import Verdicts
 
 POLL_SECONDS = 0.5
 LOG_SECONDS = 5.0
@@ -162,7 +162,7 @@ class Stepper:
             self._lineage = complete(folder, lineage)
 
         from raytrain.trainer import Trainer
-        from raytrain.tune.gate import Gate
+        from raytrain.tune.trial.gate import Gate
 
         self._verdicts = Verdicts() if config.cluster.workers == 0 else self._remote_verdicts()
         # The sweep has refused any change but those that a scheduler made.
