@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from raytrain.errors import InputError
-from raytrain.store.pages import HUGE_PAGE_BYTES, on_huge_pages
+from raytrain.store.pages import on_huge_pages
 
 _TAG = "__raytrain__"
 _PLAIN = frozenset({type(None), bool, int, float, str, complex, torch.Size, torch.dtype, torch.device})
@@ -31,11 +31,7 @@ class Staging:
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj():
             return tensor.detach().to("cpu", copy=True)
         form = tensor.dtype, tensor.shape, tensor.stride()
-        if self._free[form]:
-            room = self._free[form].pop()
-        else:
-            room = torch.empty_like(tensor, device="cpu")
-            room = on_huge_pages(room) if room.nbytes >= HUGE_PAGE_BYTES else room
+        room = self._free[form].pop() if self._free[form] else on_huge_pages(torch.empty_like(tensor, device="cpu"))
         self._taken[form].append(room)
         return room.copy_(tensor.detach())
 
@@ -43,11 +39,13 @@ class Staging:
 def snapshot(state: Any, staging: Staging | None = None) -> Any:
     """A deep copy on the CPU. Tied tensors stay tied. What a checkpoint cannot hold is an InputError."""
     copies: dict[Hashable, torch.Tensor] = {}
+    originals = []  # one made on the way, as for an array, must not hand its address on to the next
     memory = staging or Staging()
 
     def copy_once(tensor: torch.Tensor) -> torch.Tensor:
         if (view := view_of(tensor)) not in copies:
             copies[view] = memory.copy(tensor)
+            originals.append(tensor)
         return copies[view]
 
     return decode(encode(state, copy=copy_once))

@@ -35,6 +35,12 @@ def test_values_come_back_as_they_were(value):
     assert repr(back) == repr(value)
 
 
+@pytest.mark.parametrize("make", [np.float64, lambda n: np.full(4, n), lambda n: bytes([n, n])])
+def test_values_of_one_size_are_not_taken_for_each_other(make):
+    values = [make(n) for n in range(20)]
+    assert repr(stored(values)) == repr(values)
+
+
 @pytest.mark.parametrize("size", [2, 1 << 20])
 def test_a_snapshot_does_not_follow_later_changes(size):
     state = {"w": torch.nn.Parameter(torch.zeros(size)), "seen": [np.zeros(2)], "n": Counter()}
