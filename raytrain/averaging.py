@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pydantic import ValidationError
-
 from raytrain.config.criterion import Criterion
 from raytrain.config.train import CheckpointConfig
 from raytrain.display import Line, Show, show_nothing
@@ -15,6 +13,7 @@ from raytrain.files import Location
 from raytrain.nbest.averages import MissingEpochs, average_epochs, average_states
 from raytrain.nbest.ranking import Choice, History, choose, is_reported, no_such_score
 from raytrain.nbest.retention import kept_files
+from raytrain.nbest.settings import stored_settings
 from raytrain.store import names
 from raytrain.store.folder import RunFolder
 
@@ -69,7 +68,7 @@ def _average_run(folder: RunFolder, by: list[Criterion], ns: list[int], out: Loc
             raise InputError(f"{folder.root} is a sweep; name the folder of one of its trials")
         reason = "has not finished an epoch yet" if folder.is_run() else f"is not a run: it has no {names.HISTORY}"
         raise InputError(f"{folder.root} {reason}")
-    own, config = _settings(folder, history)
+    own, config = stored_settings(folder, history)
     criteria, ns = by or own, ns or config.nbest
     if len({criterion.name for criterion in criteria}) < len(criteria):
         raise InputError("--by has the same score with both min and max; keep one")
@@ -134,20 +133,6 @@ def _publish(folder: RunFolder, states: dict[Choice, Any], own: list[Criterion],
         elif name not in recorded:
             show(Line(f"{link} stays the run's own average, which {names.RESULT} describes"))
     return written
-
-
-def _settings(folder: RunFolder, history: History) -> tuple[list[Criterion], CheckpointConfig]:
-    """The run's criteria and retention. The rest of its config, such as its task and data, need not be valid here."""
-    values = folder.read_config() if (folder.root / names.CONFIG).exists() else {}
-    try:
-        config = CheckpointConfig.model_validate(values.get("checkpoint") or {})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, ("checkpoint", *fault["loc"])))
-        raise InputError(f"{folder.root / names.CONFIG}: {key}: {fault['msg']}") from None
-    data = values.get("data")
-    validated = (isinstance(data, dict) and data.get("valid")) or any(line.get("valid") for line in history)
-    return _criteria(config.best or ["valid.loss:min" if validated else "train.loss:min"]), config
 
 
 def _explain(

@@ -3,46 +3,39 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from raytrain.cluster.devices import local_device
 from raytrain.config import Config
 from raytrain.data.feed import Batch, Share, Span
 from raytrain.data.figures import count, duration
 from raytrain.data.split import Data, Split, default_cache, load_data
 from raytrain.display import Event, Line, Show, show_nothing
-from raytrain.errors import InputError
+from raytrain.evaluation import device_here
 from raytrain.files import Location
-from raytrain.hooks.assembly import assemble_hooks
 from raytrain.loop.model import prepare_model
-from raytrain.loop.optimizers import build_optimizer, check_optimizer
+from raytrain.loop.optimizers import build_optimizer
 from raytrain.loop.passes import Passes
-from raytrain.loop.schedulers import check_scheduler
 from raytrain.loop.strategy import Strategy
 from raytrain.loop.team import Team
 from raytrain.loop.tensors import to_tensors
 from raytrain.nbest.ranking import check_criteria
-from raytrain.task import Task, build_task
+from raytrain.task import Task
+from raytrain.trainer import ConfigLike, Trainer
 
-_NAMED = 4
+_NAMED = 4  # a longer list of widths or parameters is summed up
 
 
-def check(config: Config | Mapping[str, Any] | str | os.PathLike[str], *, show: Show = show_nothing) -> str:
+def check(config: ConfigLike, *, show: Show = show_nothing) -> str:
     """Index the data, plan the first epoch and run a batch through the task, all in this process; return the report.
 
     Raises what `train` would raise for the same mistake. Nothing is written but the index cache.
     """
-    config = Config.of(config)
-    task = build_task(config)
-    assemble_hooks(config)
-    check_optimizer(config.train.optimizer)
-    if config.train.scheduler:
-        check_scheduler(config.train.scheduler)
+    trainer = Trainer(config)  # which refuses a wrong task, hook, optimizer or scheduler
+    config, task = trainer.config, trainer.task
     data = load_data(config, task, cache=Location.of(config.data.cache or default_cache()), show=show)
     lines: list[str] = []
     warnings: list[str] = []
@@ -99,7 +92,7 @@ def _task_rows(config: Config, task: Task, data: Data, warnings: list[str], show
         else:
             show(event)
 
-    team = Team(_device(config))
+    team = Team(device_here(config))
     eager = config.model_copy(update={"train": config.train.model_copy(update={"compile": False})})
     model = prepare_model(eager, task, team, note, resuming=False)
     strategy = Strategy(eager, model, team)
@@ -137,14 +130,6 @@ def _first_batch(config: Config, split: Split, device: torch.device) -> Batch:
     share = Share(0, -(-config.data.batch_size // rows), rows)
     batch = next(Data(split, split).feed([Span(split.training, 1, 0, 1)], share))
     return batch._replace(fields=to_tensors(batch.fields, device))
-
-
-def _device(config: Config) -> torch.device:
-    """A config for a cluster's GPUs is often checked on a laptop."""
-    try:
-        return local_device(config.cluster)
-    except InputError:
-        return torch.device("cpu")
 
 
 def _describe(name: str, values: Any) -> str:

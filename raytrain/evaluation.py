@@ -85,13 +85,10 @@ def evaluate(
         config = config.override({"data.valid": data})
     elif not config.data.valid:
         raise InputError(f"{folder.root} has no validation set; name one with --data")
-    elif any(str(source.path).endswith("given in Python>") for source in config.data.valid):
-        raise InputError(f"the validation set of {folder.root} was given in Python; name one with --data")
     state = load_weights(find_weights(folder, config, weights))
-    cache = Location.of(config.data.cache) if config.data.cache else default_cache()
-    split = load_split(config, own_task, False, cache=cache, show=show)
+    split = stored_split(config, own_task, training=False, show=show)
     workers = (folder.read_result() or {}).get("workers") or 1
-    return Scorer(config, own_task, split, _device(config), workers, show)(state)
+    return Scorer(config, own_task, split, device_here(config), workers, show)(state)
 
 
 def load_run(run: Where, task: type[Task] | str | None = None) -> tuple[Config, Task, RunFolder]:
@@ -123,8 +120,17 @@ def find_weights(folder: RunFolder, config: Config, weights: Where | None) -> Lo
     return default
 
 
-def _device(config: Config) -> torch.device:
-    """A run that was trained on GPUs can be scored on a machine that has none."""
+def stored_split(config: Config, task: Task, training: bool, show: Show) -> Split:
+    """The data that a run's config.yaml names. Of a table in memory it holds only a description."""
+    sources = config.data.train if training else config.data.valid
+    if any(str(source.path).endswith("given in Python>") for source in sources):
+        which = "training" if training else "validation"
+        raise InputError(f"the run's {which} set was given in Python, and cannot be read again; name one with --data")
+    return load_split(config, task, training, cache=Location.of(config.data.cache or default_cache()), show=show)
+
+
+def device_here(config: Config) -> torch.device:
+    """A config for a cluster's GPUs is often checked, or its model scored, on a machine that lacks them."""
     try:
         return local_device(config.cluster)
     except InputError:

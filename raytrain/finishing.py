@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raytrain.config import Config, Criterion
+from raytrain.config import Config
 from raytrain.display import Show
 from raytrain.errors import RunError
 from raytrain.evaluation import Scorer
 from raytrain.files import Location
-from raytrain.nbest.averages import average_run
+from raytrain.nbest.averages import Average, average_run
 from raytrain.nbest.retention import retain
 from raytrain.store.names import average_file, epoch_file
 from raytrain.store.weights import load_weights
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from raytrain.store.checkpoints import Checkpoint
     from raytrain.store.folder import RunFolder
     from raytrain.task import Task
+
+_Weights = tuple[str, tuple[int, ...]]
 
 
 def average_and_score(
@@ -45,33 +47,35 @@ def average_and_score(
         raise RunError(f"no epoch has a finite {config.criteria[0].name}, so there is nothing to average")
 
     # Weights are named by their variant and epochs, so that criteria that agree are scored once.
-    known: dict[tuple[str, tuple[int, ...]], dict[str, float]] = {}
-    unknown = {}
+    files: dict[_Weights, str] = {}
+    scores: dict[_Weights, dict[str, float]] = {}
     for average in averages.values():
-        variant, best = Criterion.parse(average.criterion).variant, average.epochs[0]
-        validated = next(line for line in history if line["epoch"] == best).get(f"valid_{variant}".rstrip("_"))
-        if validated:
-            known[variant, (best,)] = validated
-        unknown[variant, tuple(average.epochs)] = average.path
-        unknown[variant, (best,)] = str(folder.root / epoch_file(best, variant))
-    files = {key: path for key, path in unknown.items() if key not in known}
-    if valid is not None and files:
-        scores = call(partial(_score, config, task, valid, checkpoint.about["workers"], list(files.values())))
-        known |= zip(files, scores, strict=True)
+        variant, best = average.criterion.variant, average.epochs[0]
+        files[variant, tuple(average.epochs)] = average.path
+        files[variant, (best,)] = str(folder.root / epoch_file(best, variant))
+        line = next(line for line in history if line["epoch"] == best)
+        if validated := line.get(f"valid_{variant}" if variant else "valid"):
+            scores[variant, (best,)] = validated
+    unscored = {weights: path for weights, path in files.items() if weights not in scores}
+    if valid is not None and unscored:
+        score = partial(_score, config, task, valid, checkpoint.about["workers"], list(unscored.values()))
+        scores |= zip(unscored, call(score), strict=True)
+    return {
+        "weights": average_file(next(iter(averages.values())).criterion),
+        "averages": {name: _entry(name, average, scores) for name, average in averages.items()},
+    }
 
-    entries = {}
-    for name, average in averages.items():
-        variant, best = Criterion.parse(average.criterion).variant, average.epochs[0]
-        entries[name] = {
-            "path": f"{name}.pth",
-            "criterion": average.criterion,
-            "epochs": average.epochs,
-            "scores": known.get((variant, tuple(average.epochs)), {}),
-            "best_epoch": best,
-            "best_scores": known.get((variant, (best,)), {}),
-        }
-    first = Criterion.parse(next(iter(averages.values())).criterion)
-    return {"weights": average_file(first), "averages": entries}
+
+def _entry(name: str, average: Average, scores: Mapping[_Weights, dict[str, float]]) -> dict[str, Any]:
+    variant, best = average.criterion.variant, average.epochs[0]
+    return {
+        "path": f"{name}.pth",
+        "criterion": str(average.criterion),
+        "epochs": average.epochs,
+        "scores": scores.get((variant, tuple(average.epochs)), {}),
+        "best_epoch": best,
+        "best_scores": scores.get((variant, (best,)), {}),
+    }
 
 
 def _score(

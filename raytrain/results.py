@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.config import Criterion
+from raytrain.nbest.ranking import judged_by
 from raytrain.store.folder import RunFolder
 
 
@@ -29,12 +30,12 @@ class ScoredAverage:
 
     def shortfall(self) -> str | None:
         """How this is worse than the best single epoch, if it is."""
-        criterion = Criterion.parse(self.criterion)
-        stat, mode = ("loss", "min") if criterion.phase == "train" else (criterion.stat, criterion.mode)
+        judge = judged_by(Criterion.parse(self.criterion))
+        stat = judge.stat
         if len(self.epochs) == 1 or stat not in self.scores or stat not in self.best_scores:
             return None
         own, best = _number(self.scores[stat]), _number(self.best_scores[stat])
-        if math.isnan(best) or (own <= best if mode == "min" else own >= best):
+        if math.isnan(best) or (own <= best if judge.mode == "min" else own >= best):
             return None
         return f"is worse than the best single epoch, {self.best_epoch}: {stat} {own:.5g} against {best:.5g}"
 

@@ -1,18 +1,22 @@
-"""Whether a run may go on under the config and the data that it is given now."""
+"""Whether a run may take its folder, and go on there under the config and the data that it is given now."""
 
 from __future__ import annotations
 
+import os
 import posixpath
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config import Config
 from raytrain.errors import InputError
+from raytrain.files import Location
 from raytrain.loop.schedulers import length_key
+from raytrain.store.names import is_weights_file
 from raytrain.task import Task, overrides
 
 if TYPE_CHECKING:
     from raytrain.data.split import Data
+    from raytrain.store.folder import RunFolder
 
 # These say where and how fast a run goes, or when it ends. Sources are compared by their content.
 _FREE = (
@@ -33,17 +37,32 @@ _STEERING_HOOKS = ("ema", "early_stop")
 _ABSENT = "absent"
 
 
+def check_folder(folder: RunFolder, config: Config, overwrite: bool) -> None:
+    """Refuse a folder that is not a run's, and an `overwrite` that would delete the new run's starting weights."""
+    if not (folder.is_empty() or folder.is_run()):
+        raise InputError(f"output: {folder.root} exists and is not a run; choose a new or empty folder")
+    for init in config.train.init if overwrite else ():
+        file = _resolved(Location.of(init.path))
+        if is_weights_file(file.name) and file.parent == _resolved(folder.root):
+            raise InputError(
+                f"train.init: {init.path} belongs to the run that --overwrite would delete; copy it elsewhere, or "
+                "choose another output"
+            )
+
+
+def _resolved(location: Location) -> Location:
+    return Location.of(os.path.realpath(location.path)) if location.is_local else location
+
+
 def check_resume(old: Config, new: Config, about: Mapping[str, Any], task: Task, data: Data) -> None:
     """Refuse to go on from the checkpoint that `about` describes if that would not give an unbroken run's result."""
     before, now = settings(old), settings(new)
     if ":" not in str(new.task):  # a registered name is stored as its class
         now["task"] = type(task).__qualname__
-    filled = old.train.scheduler and length_key(old.train.scheduler)
-    changes = [
-        f"{key}: was {before.get(key, _ABSENT)}, is {now.get(key, _ABSENT)}"
-        for key in before | now
-        if before.get(key) != now.get(key) and key != f"train.scheduler.{filled}"
-    ]
+    if old.train.scheduler and (key := length_key(old.train.scheduler)):  # a longer run may name a new length
+        for values in (before, now):
+            values.pop(f"train.scheduler.{key}", None)
+    changes = differences(before, now)
     for name, split in {"train": data.train, "valid": data.valid}.items():
         if about["data"][name] != (split.fingerprint if split else None):
             changes.append(f"data.{name}: the records are not those that the run began with")
@@ -90,6 +109,15 @@ def settings(config: Config) -> dict[str, Any]:
     return dict(_flatten(values, ""))
 
 
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A line for each key whose value has changed."""
+    return [
+        f"{key}: was {before.get(key, _ABSENT)}, is {now.get(key, _ABSENT)}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key) and repr(before.get(key)) != repr(now.get(key))  # NaN differs from itself
+    ]
+
+
 def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         key = f"{prefix}{name}"
@@ -98,4 +126,4 @@ def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]
         if isinstance(value, Mapping):
             yield from _flatten(value, f"{key}.")
         elif value is not None:
-            yield key, repr(value) if value != value else value  # NaN would differ from itself
+            yield key, value

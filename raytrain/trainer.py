@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from raytrain.cluster import connect
+from raytrain.cluster.failures import users_traceback
 from raytrain.cluster.in_process import InProcess
 from raytrain.cluster.preflight import check_output
 from raytrain.cluster.signals import Signals
@@ -26,11 +27,11 @@ from raytrain.loop.job import Job
 from raytrain.loop.optimizers import check_optimizer
 from raytrain.loop.schedulers import check_scheduler
 from raytrain.references import reference_to
-from raytrain.reporting import report_or_warn
+from raytrain.reporting import report_at_end
 from raytrain.results import Result
-from raytrain.resuming import check_resume
+from raytrain.resuming import check_folder, check_resume
 from raytrain.store.folder import RunFolder
-from raytrain.store.names import CONFIG, is_weights_file
+from raytrain.store.names import CONFIG
 from raytrain.task import build_task
 
 if TYPE_CHECKING:
@@ -39,15 +40,8 @@ if TYPE_CHECKING:
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
-
-@dataclass
-class _Opened:
-    """A run folder that this driver holds, with its data indexed."""
-
-    cluster: Cluster | InProcess
-    data: Data
-    show: Show
-    checkpoint: Checkpoint | None
+# The storage may be what made a run fail, and failing again must not hide the first error.
+_STORAGE_ERRORS = (InputError, RunError, OSError)
 
 
 class Trainer:
@@ -81,149 +75,171 @@ class Trainer:
 
     def fit(self) -> Result:
         """Train what is left, then average and score. Raises `Interrupted` after saving on SIGINT or SIGTERM."""
-        with self._open() as opened:
-            if not self._train(opened, None):
-                raise self._interruption(opened, signal.SIGTERM)
-            result = self._finish(opened)
-            if self.config.report:
-                report_or_warn(self.folder.root, opened.show)
-            return result
+        with self._open(report=self.config.report) as run:
+            if not self._train(run, None):
+                raise run.interruption(signal.SIGTERM)  # no signal came to this process, so one came to a worker
+            return self._finish(run)
 
     def train(self, interrupted: Callable[[], bool] | None = None) -> bool:
         """Train, without averaging, to the end or until `interrupted()` is true. Returns whether it was the end."""
-        with self._open() as opened:
-            return self._train(opened, interrupted)
+        with self._open() as run:
+            return self._train(run, interrupted)
 
     def finish(self) -> Result:
         """Average and score the epochs that the run has, without training."""
-        with self._open() as opened:
-            return self._finish(opened)
+        with self._open() as run:
+            return self._finish(run)
 
     @contextmanager
-    def _open(self) -> Iterator[_Opened]:
+    def _open(self, report: bool = False) -> Iterator[_OpenRun]:
+        check_output(self.config.output)
+        check_folder(self.folder, self.config, self._overwrite)
+        display = nullcontext(self._show) if self._show else Display()
+        with display as show, self.folder.lock(), self._connect(show) as cluster:
+            run = self._admit(cluster, show)
+            page = report_at_end(self.folder.root, show) if report else nullcontext()
+            with page, self._config_written(run):
+                yield run
+
+    def _connect(self, show: Show) -> AbstractContextManager[Cluster | InProcess]:
+        config = self.config
+        return nullcontext(InProcess(config, show)) if config.cluster.workers == 0 else connect(config, show)
+
+    def _admit(self, cluster: Cluster | InProcess, show: Show) -> _OpenRun:
+        """Index the data, and decide what becomes of a run that is there. A refusal leaves that run as it was."""
         config, folder = self.config, self.folder
-        check_output(config.output)
-        if not (folder.is_empty() or folder.is_run()):
-            raise InputError(f"output: {folder.root} exists and is not a run; choose a new or empty folder")
-        if self._overwrite:
-            self._check_starting_weights()
-        with ExitStack() as stack:
-            show = self._show or stack.enter_context(Display())
-            stack.enter_context(folder.lock())
-            cluster: Cluster | InProcess
-            cluster = (
-                InProcess(config, show) if config.cluster.workers == 0 else stack.enter_context(connect(config, show))
-            )
-            checkpoint = None if self._overwrite else folder.newest_checkpoint(show)
-            cache = config.data.cache or (folder.root / "cache" if cluster.shared_cache else default_cache())
-            data = load_data(config, self.task, cache=Location.of(cache), parallel_map=cluster.map, show=show)
-            if checkpoint is not None and not self._accept_changes:
-                check_resume(self._stored_config(), config, checkpoint.about, self.task, data)
-            if self._overwrite:  # only now that the new run is known to have its data
-                folder.clear()
-                self._overwrite = False
-            opened = _Opened(cluster, data, show, checkpoint)
-            if self._accept_changes and checkpoint is not None:
-                self._record(opened, "trained" if self._is_trained(opened) else "interrupted")
-            stored = folder.read_bytes(CONFIG)
-            # A registered name would mean nothing to a process that has not imported the task.
-            folder.write_config(config.to_dict() | ({} if ":" in str(config.task) else self._task_reference()))
-            try:
-                yield opened
-            except Exception as error:
-                with suppress(InputError, RunError):  # the storage may be what failed
-                    opened.checkpoint = folder.newest_checkpoint()
-                with suppress(RunError):
-                    if stored and checkpoint is not None and opened.checkpoint == checkpoint:
-                        folder.write_bytes(CONFIG, stored)  # nothing was trained under the new one
-                    self._record(opened, "failed", error=str(error) or type(error).__name__)
-                raise
+        checkpoint = None if self._overwrite else folder.newest_checkpoint(show)
+        cache = config.data.cache or (folder.root / "cache" if cluster.shared_cache else default_cache())
+        data = load_data(config, self.task, cache=Location.of(cache), parallel_map=cluster.map, show=show)
+        if self._overwrite:  # only now that the new run is known to have its data
+            folder.clear()
+            self._overwrite = False
+        run = _OpenRun(config, folder, cluster, data, show, checkpoint)
+        if checkpoint is not None and self._accept_changes:
+            run.record_progress()  # a finished run's averages are those of its old config
+        elif checkpoint is not None:
+            check_resume(Config.from_dict(folder.read_config()), config, checkpoint.about, self.task, data)
+        return run
 
-    def _check_starting_weights(self) -> None:
-        """The run that --overwrite deletes may be where the new one's weights come from."""
-        root = self.folder.root
-        for init in self.config.train.init:
-            file = Location.of(init.path)
-            if root.is_local and file.is_local:
-                file, root = (Location.of(os.path.realpath(each.path)) for each in (file, root))
-            if is_weights_file(file.name) and str(file.parent) == str(root):
-                raise InputError(
-                    f"train.init: {init.path} belongs to the run that --overwrite would delete; copy it elsewhere, or "
-                    "choose another output"
-                )
+    @contextmanager
+    def _config_written(self, run: _OpenRun) -> Iterator[None]:
+        """A failure inside is recorded. If nothing was saved under the new config, the old one is put back."""
+        folder, values = self.folder, self.config.to_dict()
+        old = folder.read_bytes(CONFIG) if run.checkpoint else None
+        if ":" not in str(self.config.task):  # a registered name means nothing to a process that has not imported it
+            values["task"] = reference_to(type(self.task))
+        folder.write_config(values)
+        try:
+            yield
+        except Exception as error:
+            with suppress(*_STORAGE_ERRORS):
+                if not run.catch_up() and old:
+                    folder.write_bytes(CONFIG, old)
+            with suppress(*_STORAGE_ERRORS):
+                run.record_failure(error)
+            raise
 
-    def _task_reference(self) -> dict[str, str]:
-        return {"task": reference_to(type(self.task))}
-
-    def _stored_config(self) -> Config:
-        return Config.from_dict(self.folder.read_config())
-
-    def _is_trained(self, opened: _Opened) -> bool:
-        train = self.config.train
-        return opened.checkpoint is not None and Cursor.restored(opened.checkpoint.about, train).finished(train)
-
-    def _train(self, opened: _Opened, interrupted: Callable[[], bool] | None) -> bool:
-        if self._is_trained(opened):
+    def _train(self, run: _OpenRun, interrupted: Callable[[], bool] | None) -> bool:
+        if run.is_trained:
             return True
-        for name, split in {"train": opened.data.train, "valid": opened.data.valid}.items():
-            if split is not None:
-                figures = split.figures()
-                opened.show(Line(f"{name}: {figures.describe()}"))
-                for warning in figures.warnings():
-                    opened.show(Line(f"{name}: {warning}", warning=True))
-        if opened.checkpoint is not None:
-            about = opened.checkpoint.about
-            opened.show(Line(f"resuming after step {about['step']} (epoch {about['epoch']})"))
-        self._record(opened, "running")
-        job = Job(self.config, self.task, assemble_hooks(self.config, self.hooks), opened.data)
+        run.announce()
+        job = Job(self.config, self.task, assemble_hooks(self.config, self.hooks), run.data)
         with Signals() as signals:
-            opened.cluster.train(job, lambda: signals.received is not None or bool(interrupted and interrupted()))
-        opened.checkpoint = self.folder.newest_checkpoint(opened.show)
-        trained = self._is_trained(opened)
-        self._record(opened, "trained" if trained else "interrupted")
+            run.record("running")
+            run.cluster.train(job, lambda: signals.received is not None or bool(interrupted and interrupted()))
+            run.catch_up()
+            if run.is_trained and signals.received is None:  # averaging will load it, so its checksums matter
+                run.checkpoint = self.folder.newest_checkpoint(run.show)
+            run.record_progress()
         if signals.received is not None:
-            raise self._interruption(opened, signals.received)
-        return trained
+            raise run.interruption(signals.received)
+        return run.is_trained
 
-    def _interruption(self, opened: _Opened, signum: int) -> Interrupted:
-        saved = f"saved at step {opened.checkpoint.about['step']}" if opened.checkpoint else "before the first step"
-        return Interrupted(f"interrupted, {saved}; to resume, run the same command again (without --overwrite)", signum)
-
-    def _finish(self, opened: _Opened) -> Result:
-        folder, show = self.folder, opened.show
+    def _finish(self, run: _OpenRun) -> Result:
+        folder, checkpoint, show = self.folder, run.checkpoint, run.show
+        if checkpoint is None:
+            raise RunError(f"{folder.root} has no epoch yet, so there is nothing to average")
         recorded = folder.read_result() or {}
-        if recorded.get("status") == "finished" and self._stands(recorded, opened):
+        if self._is_finished(recorded, checkpoint):
             show(Line(f"{folder.root} is finished; raise train.epochs to train it further"))
             return Result.read(folder, recorded)
-        if opened.checkpoint is None:
-            raise RunError(f"{folder.root} has no epoch yet, so there is nothing to average")
-        averages = average_and_score(
-            folder, opened.checkpoint, self.config, self.task, opened.data.valid, opened.cluster.call, show
-        )
-        result = Result.read(folder, self._record(opened, "finished", **averages))
+        averages = average_and_score(folder, checkpoint, self.config, self.task, run.data.valid, run.cluster.call, show)
+        result = Result.read(folder, run.record("finished", **averages))
         for name, average in result.averages.items():
             if shortfall := average.shortfall():
                 show(Line(f"{name} {shortfall}", warning=True))
         return result
 
-    def _stands(self, recorded: Mapping[str, Any], opened: _Opened) -> bool:
-        """Whether a finished run's result is that of the newest checkpoint, with all its files."""
+    def _is_finished(self, recorded: Mapping[str, Any], checkpoint: Checkpoint) -> bool:
+        """Whether result.json has the averages of this checkpoint, and all their files are there."""
+        if recorded.get("status") != "finished" or recorded["steps"] != checkpoint.about["step"]:
+            return False
         files = [recorded["weights"], *(entry["path"] for entry in recorded["averages"].values())]
-        current = opened.checkpoint is not None and recorded["steps"] == opened.checkpoint.about["step"]
-        return current and all((self.folder.root / name).exists() for name in files)
+        return all((self.folder.root / name).exists() for name in files)
 
-    def _record(self, opened: _Opened, status: str, **more: Any) -> dict[str, Any]:
-        about = opened.checkpoint.about if opened.checkpoint else {}
-        splits = {"train": opened.data.train, "valid": opened.data.valid}
+
+class _OpenRun:
+    """A run folder that this driver holds, with its data indexed: how far the run has come, and its result.json."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        cluster: Cluster | InProcess,
+        data: Data,
+        show: Show,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self.cluster, self.data, self.show, self.checkpoint = cluster, data, show, checkpoint
+        self._config, self._folder = config, folder
+        self._found = folder.checkpoints.names()
+        splits = {"train": data.train, "valid": data.valid}
+        self._figures = {name: split.figures() for name, split in splits.items() if split is not None}
+
+    @property
+    def is_trained(self) -> bool:
+        train = self._config.train
+        return self.checkpoint is not None and Cursor.restored(self.checkpoint.about, train).finished(train)
+
+    def announce(self) -> None:
+        for name, figures in self._figures.items():
+            self.show(Line(f"{name}: {figures.describe()}"))
+            for warning in figures.warnings():
+                self.show(Line(f"{name}: {warning}", warning=True))
+        if self.checkpoint is not None:
+            about = self.checkpoint.about
+            self.show(Line(f"resuming after step {about['step']} (epoch {about['epoch']})"))
+
+    def catch_up(self) -> bool:
+        """Move to the workers' last checkpoint, if they saved any. Only its manifest is read, so a stop is quick."""
+        saved = [name for name in self._folder.checkpoints.names() if name not in self._found]
+        if saved:
+            self.checkpoint = self._folder.checkpoint(saved[0])
+        return bool(saved)
+
+    def interruption(self, signum: int) -> Interrupted:
+        saved = f"saved at step {self.checkpoint.about['step']}" if self.checkpoint else "before the first step"
+        return Interrupted(f"interrupted, {saved}; to resume, run the same command again (without --overwrite)", signum)
+
+    def record_progress(self) -> None:
+        self.record("trained" if self.is_trained else "interrupted")
+
+    def record_failure(self, error: Exception) -> None:
+        """In the words that the command line ends with."""
+        self.record("failed", error=str(error) if isinstance(error, InputError | RunError) else users_traceback(error))
+        self._folder.add_event("failed")
+
+    def record(self, status: str, **more: Any) -> dict[str, Any]:
+        about = self.checkpoint.about if self.checkpoint else {}
         result = {
             "status": status,
             "epochs": about.get("epoch", 0),
             "steps": about.get("step", 0),
             "workers": about.get("workers"),
-            "data": {name: asdict(split.figures()) for name, split in splits.items() if split is not None},
+            "data": {name: asdict(figures) for name, figures in self._figures.items()},
             **more,
         }
-        self.folder.write_result(result)
+        self._folder.write_result(result)
         return result
 
 

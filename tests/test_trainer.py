@@ -12,6 +12,7 @@ import torch
 
 from raytrain import Config, Hook, InputError, Interrupted, Trainer, build_trainer, evaluate
 from raytrain.display import Line, show_nothing
+from raytrain.store.checkpoints import Checkpoint
 from raytrain.store.folder import RunFolder
 from tests.toy import (
     NoisyToy,
@@ -165,6 +166,38 @@ def test_a_signal_saves_and_says_how_to_resume(tmp_path, signum):
         fit(toy_config(tmp_path), Signal())
     assert raised.value.signum == signum
     assert RunFolder(tmp_path / "run").read_result()["status"] == "interrupted"
+
+
+def test_a_stop_does_not_wait_for_its_checkpoint_to_be_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(Checkpoint, "verify", lambda checkpoint: pytest.fail(f"{checkpoint.name} was read"))
+    interrupt(toy_config(tmp_path), 5)
+    assert RunFolder(tmp_path / "run").read_result()["steps"] == 5
+
+
+def test_a_damaged_last_checkpoint_does_not_count_as_progress(tmp_path):
+    class Crash(Hook):
+        def before_run(self, run):
+            raise ZeroDivisionError
+
+    config = toy_config(tmp_path)
+    fit(config)
+    max(tmp_path.glob("run/checkpoints/*/state.pt")).write_bytes(b"")
+    with pytest.raises(ZeroDivisionError):
+        fit(config, Crash())
+    assert RunFolder(tmp_path / "run").read_result()["steps"] == 16
+
+
+def test_storage_that_fails_along_with_the_run_does_not_hide_its_error(tmp_path, monkeypatch):
+    def outage(*_):
+        raise OSError("the storage is gone")
+
+    class Crash(Hook):
+        def before_train_iter(self, run):
+            monkeypatch.setattr(type(run.folder.root), "names", outage)
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fit(toy_config(tmp_path, report=True), Crash())
 
 
 @pytest.mark.parametrize("every", [{"checkpoint.every_steps": 5}, {"checkpoint.every_seconds": 1e-9}])

@@ -14,10 +14,10 @@ from torch import nn
 
 from raytrain.config import Config
 from raytrain.data.feed import Share, Span
-from raytrain.data.split import Data, default_cache, load_split
+from raytrain.data.split import Data
 from raytrain.display import Line, Show, show_nothing
 from raytrain.errors import InputError, RunError, suggest
-from raytrain.evaluation import find_weights, load_run
+from raytrain.evaluation import Where, find_weights, load_run, stored_split
 from raytrain.exporting.calls import Fields, model_call, other_calls, tensors_in
 from raytrain.exporting.graphs import compare, write_graph
 from raytrain.files import Location
@@ -31,8 +31,6 @@ from raytrain.task import Task
 
 FORMATS = ("safetensors", "pt2", "onnx")
 _ROWS = 3  # a tracer takes a size of 1 for fixed, and the check takes one row off
-
-Where = str | os.PathLike[str]
 
 
 def export(
@@ -50,7 +48,7 @@ def export(
     The check takes a batch of `data` (default: the run's own). `task` is as for `evaluate`.
 
     >>> export("exp/digits", "onnx")
-    'exp/digits/valid.loss.ave.onnx'
+    '/home/me/exp/digits/valid.loss.ave.onnx'
     """
     format = _known(format)
     config, own_task, folder = load_run(run, task)
@@ -101,10 +99,7 @@ def _model(config: Config, task: Task, weights: Location) -> nn.Module:
 def _batch(config: Config, task: Task, show: Show) -> Fields:
     """A few rows of the first batch of validation, or of training where there is none."""
     training = not config.data.valid
-    if any(str(source.path).endswith("given in Python>") for source in config.data.valid or config.data.train):
-        raise InputError("the run's data was given in Python, and the check needs a batch; name some with --data")
-    cache = Location.of(config.data.cache) if config.data.cache else default_cache()
-    split = load_split(config, task, training, cache=cache, show=show)
+    split = stored_split(config, task, training, show)
     with closing(Data(split, split).feed([Span(training, 1, 0, 1)], Share())) as batches:
         batch = next(batches)
     rows = [at % len(batch.slots) for at in range(_ROWS)]

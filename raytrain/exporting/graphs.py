@@ -55,7 +55,7 @@ def write_graph(format: str, model: nn.Module, call: Call, others: Sequence[Call
             return graph.shapes
         except Exception as error:  # a tracer fails in whichever way the model's code leads it
             problem = error
-    while problem is not None and problem.__cause__ is not None and isinstance(problem.__cause__, Exception):
+    while problem is not None and isinstance(problem.__cause__, Exception):
         problem = problem.__cause__
     reason = str(problem).strip().partition("\n")[0][:400]
     raise RunError(
@@ -64,15 +64,15 @@ def write_graph(format: str, model: nn.Module, call: Call, others: Sequence[Call
     ) from problem
 
 
-def compare(outputs: Sequence[Tensor], expected: Mapping[str, Tensor], tolerance: float = TOLERANCE) -> None:
+def compare(outputs: Sequence[Tensor], expected: Mapping[str, Tensor]) -> None:
     if len(outputs) != len(expected):
         raise RunError(f"the file gives {len(outputs)} outputs, and the model {len(expected)}")
     for output, (name, wanted) in zip(outputs, expected.items(), strict=True):
         if output.shape != wanted.shape:
             raise RunError(f"{name} is {list(output.shape)} from the file, and {list(wanted.shape)} from the model")
         allowed = 0.0
-        if tolerance and wanted.numel() and (wanted.is_floating_point() or wanted.is_complex()):
-            share = max(tolerance, 2 * torch.finfo(wanted.dtype).eps)
+        if wanted.numel() and (wanted.is_floating_point() or wanted.is_complex()):
+            share = max(TOLERANCE, 2 * torch.finfo(wanted.dtype).eps)
             allowed = share * wanted.abs().nan_to_num(0, 0).max().item() + _SMALLEST_ERROR
         if not torch.allclose(output.to(wanted.dtype), wanted, rtol=0, atol=allowed, equal_nan=True):
             error = (output.to(torch.cdouble) - wanted.to(torch.cdouble)).abs().max().item()

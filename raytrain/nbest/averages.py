@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config.criterion import Criterion
@@ -26,12 +26,11 @@ _MAPPED_BYTES = 1 << 20  # a smaller model is not worth a scratch file
 _ALIGNMENT = 64
 
 
-@dataclass
+@dataclass(frozen=True)
 class Average:
     path: str
-    criterion: str
+    criterion: Criterion
     epochs: list[int]  # best first
-    scores: dict[str, float] = field(default_factory=dict)
 
 
 class MissingEpochs(InputError):
@@ -68,7 +67,7 @@ def average_run(
     for choice, state in zip(choices, average_epochs(folder, choices, show), strict=True):
         name = largest[choice.criterion] = average_file(choice.criterion, len(choice.epochs), till)
         folder.save_weights(name, state)
-        averages[name.removesuffix(".pth")] = Average(str(folder.root / name), str(choice.criterion), [*choice.epochs])
+        averages[name.removesuffix(".pth")] = Average(str(folder.root / name), choice.criterion, [*choice.epochs])
     for criterion, name in largest.items():
         folder.link(name, average_file(criterion, till=till))
     return averages

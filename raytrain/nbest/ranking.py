@@ -50,6 +50,11 @@ def choose(history: History, criterion: Criterion, ns: Iterable[int], show: Show
     return [Choice(criterion, tuple(ranked[:n])) for n in possible or [1]]
 
 
+def judged_by(criterion: Criterion) -> Criterion:
+    """What an average is compared in. It is scored on the validation set only, whatever ranked its epochs."""
+    return Criterion("valid", "loss", "min") if criterion.phase == "train" else criterion
+
+
 def check_criteria(criteria: Sequence[Criterion], line: Mapping[str, Any], show: Show = show_nothing) -> None:
     """Look for each criterion in an epoch's scores. Validation's criteria wait for an epoch that was validated.
 

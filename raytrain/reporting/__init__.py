@@ -1,13 +1,16 @@
 """report.html: one self-contained page for a run or a sweep. matplotlib and jinja2 are imported only to draw it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from raytrain.display import Line, Show
 from raytrain.errors import InputError
 from raytrain.files import Location
 from raytrain.store.folder import RunFolder
+from raytrain.store.names import REPORT
 
-PAGE = "report.html"
+PAGE = REPORT
 
 
 def report(folder: str | os.PathLike[str] | Location) -> str:
@@ -31,15 +34,35 @@ def report(folder: str | os.PathLike[str] | Location) -> str:
     else:
         raise InputError(f"{opened.root} is neither a run nor a sweep; give the folder that the config's output names")
     data = page.encode(errors="replace")
-    if opened.read_bytes(PAGE) != data:  # running a finished run again changes nothing in its folder
-        opened.write_bytes(PAGE, data)
-    return str(opened.root / PAGE)
+    if opened.read_bytes(REPORT) != data:  # running a finished run again changes nothing in its folder
+        opened.write_bytes(REPORT, data)
+    return str(opened.root / REPORT)
+
+
+@contextmanager
+def report_at_end(folder: Location, show: Show) -> Iterator[None]:
+    """Write the page however the run or sweep inside ends. Nothing that happens to the page hides that ending."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt):
+        with suppress(Exception, KeyboardInterrupt):
+            if _has_begun(RunFolder(folder)):  # drawing takes seconds, and a slip in the model should show at once
+                show(Line(f"writing {REPORT}; Ctrl-C skips it"))
+                report_or_warn(folder, show)
+        raise
+    report_or_warn(folder, show)
 
 
 def report_or_warn(folder: str | Location, show: Show) -> None:
-    """The end of a run or sweep. Its models are safe by now, so nothing that goes wrong here may fail it."""
+    """A page is not worth failing a run for."""
     try:
         show(Line(f"report: {report(folder)}"))
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
-        show(Line(f"{PAGE} was not written ({reason}); `raytrain report` tries again", warning=True))
+        show(Line(f"{REPORT} was not written ({reason}); `raytrain report` tries again", warning=True))
+
+
+def _has_begun(folder: RunFolder) -> bool:
+    if trials := (folder.read_result() or {}).get("trials"):
+        return any(trial["epochs"] or trial["status"] == "failed" for trial in trials)
+    return bool(folder.checkpoints.names() or folder.read_history())

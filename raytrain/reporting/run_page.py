@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.config import Criterion
-from raytrain.config.train import CheckpointConfig
 from raytrain.config.yaml_text import dump_yaml
-from raytrain.nbest.ranking import History, rank
+from raytrain.nbest.ranking import History, judged_by, rank
+from raytrain.nbest.settings import stored_settings
 from raytrain.reporting.charts import COLOURS, Chart, Series
 from raytrain.reporting.curves import MOST_CHARTS, Marked, curves, score_names
 from raytrain.reporting.rendering import render
@@ -32,7 +32,7 @@ class Model:
 def run_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
     config, history, events = folder.read_config(), folder.read_history(), folder.read_events()
     averages = result.get("averages") or {}
-    charts = curves(history, _averaged(averages) or _best_so_far(config, history))
+    charts = curves(history, _averaged(averages) or _best_so_far(folder, history))
     rates = [(epoch, finite(event.get("lr"))) for epoch, event in standing_epochs(events).items()]
     if any(rate is not None for _, rate in rates):
         charts.append(Chart("learning rate", [Series("at the epoch's end", rates, COLOURS[2])]))
@@ -44,6 +44,7 @@ def run_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
         task=str(config.get("task", "")).rpartition("/")[2],
         status=result.get("status", "unknown"),
         error=result.get("error"),
+        saved_step=result.get("steps"),
         weights=result.get("weights"),
         history=history,
         score_names=names,
@@ -68,11 +69,8 @@ def _averaged(averages: Mapping[str, Any]) -> list[Marked]:
     return [Marked(Criterion.parse(text), entry["epochs"], entry["scores"]) for text, entry in largest.items()]
 
 
-def _best_so_far(config: Mapping[str, Any], history: History) -> list[Marked]:
-    given = config.get("checkpoint") or {}
-    settings = CheckpointConfig(**{key: given[key] for key in ("best", "nbest") if key in given})
-    default = "valid.loss:min" if any(line.get("valid") for line in history) else "train.loss:min"
-    criteria = map(Criterion.parse, settings.best or [default])
+def _best_so_far(folder: RunFolder, history: History) -> list[Marked]:
+    criteria, settings = stored_settings(folder, history)
     return [Marked(criterion, rank(history, criterion)[: max(settings.nbest)], None) for criterion in criteria]
 
 
@@ -80,14 +78,15 @@ def _models(averages: Mapping[str, Any]) -> list[Model]:
     """Each criterion's best epoch, followed by its averages."""
     models = {}
     for name, entry in averages.items():
-        criterion, best = Criterion.parse(entry["criterion"]), f"{name.rpartition('.')[0]}.best"
+        best, judge = f"{name.rpartition('.')[0]}.best", judged_by(Criterion.parse(entry["criterion"]))
         models[best] = Model(best, [entry["best_epoch"]], entry["best_scores"])
-        # Averages are scored on the validation set only, whatever ranked their epochs.
-        stat, mode = ("loss", "min") if criterion.phase == "train" else (criterion.stat, criterion.mode)
-        own, single = finite(entry["scores"].get(stat)), finite(entry["best_scores"].get(stat))
+        own, single = (finite(entry[key].get(judge.stat)) for key in ("scores", "best_scores"))
         change = None if own is None or single is None else own - single
-        verdict = (
-            "" if change is None else "same" if not change else "better" if (change < 0) == (mode == "min") else "worse"
-        )
-        models[name] = Model(name, entry["epochs"], entry["scores"], stat, change, verdict)
+        models[name] = Model(name, entry["epochs"], entry["scores"], judge.stat, change, _verdict(change, judge))
     return list(models.values())
+
+
+def _verdict(change: float | None, judge: Criterion) -> str:
+    if not change:
+        return "" if change is None else "same"
+    return "better" if (change < 0) == (judge.mode == "min") else "worse"

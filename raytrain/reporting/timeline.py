@@ -62,6 +62,8 @@ def starts_and_stops(events: Events) -> list[tuple[float, str]]:
             text = f"Restarting: {event.get('reason', 'a worker was lost')}"
         elif kind == "interrupted":
             text = f"Interrupted at step {step:,}"
+        elif kind == "failed":
+            text = "Failed"
         else:
             continue
         told.append((_amount(event, "time"), text))

@@ -20,7 +20,6 @@ from raytrain.text import decode_text
 # The first line of a run's config.yaml. A user's own folder may well hold a config.yaml too.
 _HEADING = "# The resolved config of a raytrain run."
 _SCAFFOLDING = ("cache", "logs", ".DS_Store", "lost+found")
-_BY_PRODUCTS = ("report.html",)
 _appending = threading.Lock()
 
 
@@ -60,7 +59,7 @@ class RunFolder:
         atomic.remove(self.root / names.RESULT)
         atomic.remove(self.root / names.LATEST)
         self.checkpoints.clear()
-        for name in (*filter(names.is_weights_file, self.root.names()), *_BY_PRODUCTS):
+        for name in (*filter(names.is_weights_file, self.root.names()), names.REPORT):
             atomic.remove(self.root / name)
         for name in (names.HISTORY, names.EVENTS, names.CONFIG):
             atomic.remove(self.root / name)

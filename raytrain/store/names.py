@@ -9,6 +9,7 @@ CONFIG = "config.yaml"
 HISTORY = "history.jsonl"
 RESULT = "result.json"
 EVENTS = "events.jsonl"
+REPORT = "report.html"
 LATEST = "latest.pth"
 CHECKPOINTS = "checkpoints"
 

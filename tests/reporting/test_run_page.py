@@ -1,6 +1,8 @@
+import html
 import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import warnings
@@ -8,13 +10,13 @@ import warnings
 import matplotlib
 import pytest
 
-from raytrain import InputError, Trainer, report
+from raytrain import Hook, InputError, Interrupted, Trainer, report, reporting
 from raytrain.config import Criterion
 from raytrain.display import Line
 from raytrain.reporting.curves import Marked, curves
 from raytrain.reporting.timeline import standing_epochs, time_spent
 from tests.reporting.pages import HOSTILE, Page, scripted_run
-from tests.toy import toy_config
+from tests.toy import fit, toy_config
 
 
 def finished(criterion, score, best):
@@ -42,6 +44,63 @@ def test_a_run_ends_with_a_page_of_its_own_figures(tmp_path):
     assert ["at the epoch's end", 3] in page.series
     assert page.is_inert()
     assert os.stat(page.path).st_mtime_ns == written.st_mtime_ns  # the same run gives the same page
+
+
+class At(Hook):
+    def __init__(self, step, act):
+        self.step, self.act = step, act
+
+    def after_train_iter(self, run):
+        if run.step == self.step:
+            self.act()
+
+
+def crash():
+    return {}["label"]
+
+
+def press_ctrl_c(*_):
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("act", "error", "told"),
+    [
+        (
+            crash,
+            KeyError,
+            ["The run failed", "last checkpoint is at step 8", "in crash", "KeyError: 'label'", "Failed"],
+        ),
+        (press_ctrl_c, Interrupted, ["The run was interrupted", "It saved at step 10", "Interrupted at step 10"]),
+    ],
+)
+def test_a_run_that_is_cut_short_ends_with_a_page_that_says_so(tmp_path, act, error, told):
+    with pytest.raises(error):
+        fit(toy_config(tmp_path, report=True), At(10, act))
+    page = html.unescape((tmp_path / "run/report.html").read_text())
+    assert [text for text in told if text not in page] == []
+    assert "1 best so far" in page
+
+
+@pytest.mark.parametrize("trouble", [lambda _: 1 / 0, press_ctrl_c])
+@pytest.mark.parametrize(("act", "error", "message"), [(crash, KeyError, "label"), (press_ctrl_c, Interrupted, "10")])
+def test_trouble_with_the_page_does_not_hide_how_the_run_ended(tmp_path, monkeypatch, trouble, act, error, message):
+    monkeypatch.setattr(reporting, "report", trouble)
+    shown = []
+    with pytest.raises((error, KeyboardInterrupt)) as raised:
+        fit(toy_config(tmp_path, report=True), At(10, act), show=shown.append)
+    assert raised.type is error and message in str(raised.value)
+    assert Line("writing report.html; Ctrl-C skips it") in shown
+
+
+def test_no_page_is_drawn_for_a_failure_before_any_epoch_or_save_or_for_a_refusal(tmp_path):
+    config = toy_config(tmp_path, {"train.epochs": 1}, report=True)
+    with pytest.raises(KeyError):
+        fit(config, At(1, crash))
+    fit(config.override({"report": False}))
+    with pytest.raises(InputError, match="seed"):
+        fit(config.override({"seed": 1}))
+    assert not (tmp_path / "run/report.html").exists()
 
 
 def test_a_page_that_cannot_be_written_is_only_a_warning(tmp_path):

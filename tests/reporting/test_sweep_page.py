@@ -3,6 +3,8 @@ import math
 import pytest
 
 from raytrain.config import Criterion
+from raytrain.display import show_nothing
+from raytrain.reporting import report_at_end
 from raytrain.reporting.sweep_page import _against
 from raytrain.store.folder import RunFolder
 from tests.reporting.pages import HOSTILE, Page, scripted_run
@@ -32,6 +34,14 @@ def test_the_leaderboard_has_scored_trials_first_then_the_others_by_their_best_e
     page = Page(tmp_path)
     assert "".join(row[0] for row in page.rows[1:]) == order
     assert "ZeroDivisionError" in page.row("b")[-1]
+
+
+@pytest.mark.parametrize(("status", "told"), [("failed", "The sweep failed"), ("interrupted", "was interrupted")])
+def test_a_sweep_that_is_cut_short_ends_with_a_page_that_says_so(tmp_path, status, told):
+    with pytest.raises(ZeroDivisionError), report_at_end(RunFolder(tmp_path).root, show_nothing):
+        scripted_sweep(tmp_path, [trial("a", None, "failed")], status=status)
+        raise ZeroDivisionError
+    assert told in (tmp_path / "report.html").read_text()
 
 
 def test_each_of_hundreds_of_trials_has_its_row_its_curve_and_its_dot(tmp_path):
