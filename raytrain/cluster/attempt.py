@@ -6,7 +6,6 @@ import contextlib
 import math
 import pickle
 import secrets
-import sys
 import tempfile
 import threading
 import time
@@ -23,7 +22,7 @@ from raytrain.cluster.failures import START_SECONDS, Failure, Watch, first_line
 from raytrain.cluster.internals.core import adopt_group, remove_group
 from raytrain.cluster.internals.train import LeanTrainer
 from raytrain.cluster.link import Link
-from raytrain.cluster.messages import DataTaskLost, Finished, Logged, Printed, Pulse
+from raytrain.cluster.messages import DataTaskLost, Finished, Logged, Printed, Pulse, show_printed
 from raytrain.cluster.worker import PeersConfig, run_worker
 from raytrain.display import Show
 from raytrain.errors import RunError
@@ -58,18 +57,21 @@ class Attempt:
     def run(self, work: Callable[[Link], None], save: Callable[[], bool]) -> str | None:
         """Run `work` on every worker, and pass on `save`. Gives what was lost, if anything; raises a worker's error."""
         watch = Watch(self.stuck_seconds)
-        self._collect(False, watch, wait=False)
+        self.mailbox.collect.remote(self._name, "go")  # from now on it takes this attempt's letters
         # On the main thread, `fit` would take SIGINT for itself and kill the workers.
         fitting = threading.Thread(target=self._fit, args=(work,), name="raytrain-fit", daemon=True)
         fitting.start()
         deadline, start_by = math.inf, time.monotonic() + max(self.stuck_seconds, START_SECONDS)
         try:
-            while fitting.is_alive() and time.monotonic() < deadline:
+            while time.monotonic() < deadline:
                 fitting.join(POLL_SECONDS)
+                ended = not fitting.is_alive()  # asked before the mail is taken, or the last letters could be missed
                 saving = save()
                 self._collect(saving, watch)
                 if saving and not self._actors:
                     return None  # nothing to save yet; workers that start later are told to quit
+                if ended:
+                    break
                 if not self._actors and time.monotonic() > start_by:
                     raise RunError("Ray Train has started no worker within cluster.stuck_seconds; see logs/ray.log")
                 if self._failures:
@@ -99,9 +101,9 @@ class Attempt:
         except Exception as error:
             self._error = error
 
-    def _collect(self, save: bool, watch: Watch, wait: bool = True) -> None:
-        mail = self.mailbox.collect.remote(self._name, "save" if save else "go")
-        for rank, letter in ray.get(mail) if wait else ():
+    def _collect(self, save: bool, watch: Watch) -> None:
+        """A letter is pickled messages, but for a worker's first, which `Link.open` sends."""
+        for rank, letter in ray.get(self.mailbox.collect.remote(self._name, "save" if save else "go")):
             if isinstance(letter, bytes):
                 for message in pickle.loads(letter):
                     self._read(rank, message, watch)
@@ -160,12 +162,6 @@ class Attempt:
         if silent := set(range(self.workers)) - self._finished - set(self._failures):
             return f"worker {min(silent)} was lost" if self._failures else f"Ray Train failed ({_gist(self._lost)})"
         return f"the workers lost each other ({next(iter(self._failures.values())).text})"
-
-
-def show_printed(printed: Printed, prefix: str = "") -> None:
-    lines = (line.rstrip("\r").rpartition("\r")[2] for line in printed.text.split("\n"))
-    text = "\n".join(prefix + line for line in lines)
-    print(text, file=sys.stderr if printed.stderr else sys.stdout, flush=True)
 
 
 def _gist(error: Exception | None) -> str:

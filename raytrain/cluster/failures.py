@@ -42,7 +42,7 @@ class Failure:
             return RunError(self.text)
         if rank is None:
             return RunError(f"{self.place} failed:\n{self.text}")
-        return RunError(f"worker {rank} (rank {rank}) failed{self.place and f' in {self.place}'}:\n{self.text}")
+        return RunError(f"worker {rank} failed{self.place and f' in {self.place}'}:\n{self.text}")
 
 
 class Relayed(RunError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -89,3 +90,9 @@ def prints_to(send: Callable[[Printed], None]) -> Iterator[None]:
     finally:
         out.finish()
         err.finish()
+
+
+def show_printed(printed: Printed, prefix: str = "") -> None:
+    lines = (line.rstrip("\r").rpartition("\r")[2] for line in printed.text.split("\n"))
+    text = "\n".join(prefix + line for line in lines)
+    print(text, file=sys.stderr if printed.stderr else sys.stdout, flush=True)

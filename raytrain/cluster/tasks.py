@@ -9,10 +9,9 @@ from typing import Any
 
 import ray
 
-from raytrain.cluster.attempt import show_printed
 from raytrain.cluster.budget import LARGEST_TASK_BYTES, MB, Needs, Reading, summed
 from raytrain.cluster.failures import Failure, first_line
-from raytrain.cluster.messages import Printed, prints_to
+from raytrain.cluster.messages import Printed, prints_to, show_printed
 from raytrain.cluster.nodes import Nodes
 from raytrain.cluster.pipeline import opened, run_in_order
 from raytrain.cluster.retries import Retries

@@ -86,7 +86,7 @@ def test_a_transforms_prints_and_errors_reach_the_worker(tmp_path):
     assert (error, set(sent)) == (None, {Printed("hello from a data task", stderr=False)})
     error, sent = read("raise")
     assert (type(error), sent) == (RunError, [])
-    assert str(error).startswith("worker 2 (rank 2) failed in a data task:\nTraceback")
+    assert str(error).startswith("worker 2 failed in a data task:\nTraceback")
     assert 'raise KeyError("the transform\'s own mistake")' in str(error)
     assert type(read("refuse")[0]) is InputError
 

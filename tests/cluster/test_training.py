@@ -66,7 +66,7 @@ def test_a_hook_that_raises_on_one_worker_ends_the_run_and_is_shown_once(tmp_pat
     with pytest.raises(RunError) as caught:
         Trainer(config, [AtStep(2, 1, "raise")], show=events).fit()
     lines = str(caught.value).splitlines()
-    assert lines[0] == "worker 1 (rank 1) failed:"
+    assert lines[0] == "worker 1 failed:"
     assert "probes.py" in lines[2] and "in after_train_iter" in lines[2]
     assert lines[-1] == "ZeroDivisionError: the hook's own mistake"
     assert "mistake" not in "".join([*events.lines(), *capfd.readouterr()])
