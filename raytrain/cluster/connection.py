@@ -53,8 +53,9 @@ def joined_embedded(address: str, token: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def joined(address: str) -> Iterator[None]:
-    _check_reachable(address)
+def joined(address: str, origin: str = "cluster.address") -> Iterator[None]:
+    """`origin` tells the user where a wrong address came from."""
+    _check_reachable(address, origin)
     try:
         with _own_signal_handlers():
             ray.init(address, log_to_driver=False)
@@ -63,7 +64,7 @@ def joined(address: str) -> Iterator[None]:
             ray.shutdown()
         token = isinstance(error, ray.exceptions.AuthenticationError)
         cure = "put the cluster's token in RAY_AUTH_TOKEN" if token else "check it, or write cluster.address=local"
-        raise InputError(f"cluster.address: cannot join Ray at {address} ({first_line(error)}); {cure}") from None
+        raise InputError(f"{origin}: cannot join Ray at {address} ({first_line(error)}); {cure}") from None
     try:
         yield
     finally:
@@ -76,23 +77,23 @@ def refuse_ray_client() -> None:
         raise InputError("raytrain cannot run through Ray Client (ray://); use `ray job submit`, or run on a node")
 
 
-def _check_reachable(address: str) -> None:
+def _check_reachable(address: str, origin: str) -> None:
     """Ray itself goes on trying for many minutes."""
     if "://" in address:
         raise InputError(
-            f"cluster.address: {address} is for submitting from outside; use `ray job submit`, or run on one of the "
+            f"{origin}: {address} is for submitting from outside; use `ray job submit`, or run on one of the "
             "cluster's nodes with the head's host:port, or auto"
         )
     host, _, port = address.rpartition(":")
     if address == "auto":
         return
     if not host or not port.isdigit() or int(port) > 65535:
-        raise InputError(f"cluster.address: '{address}' is not host:port, auto or local; Ray's default port is 6379")
+        raise InputError(f"{origin}: '{address}' is not host:port, auto or local; Ray's default port is 6379")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
     except OSError as error:
         raise InputError(
-            f"cluster.address: nothing answers at {address} ({error}); start Ray there, or write cluster.address=local"
+            f"{origin}: nothing answers at {address} ({error}); start Ray there, or write cluster.address=local"
         ) from None
 
 

@@ -55,6 +55,11 @@ class Nodes:
         """Whether an autoscaler may add nodes."""
         return self.open_ended or len(self.possible) > len(self.live)
 
+    @property
+    def at_most(self) -> list[Resources]:
+        """The resources of each node, with those that an autoscaler may add."""
+        return max(list(self.live.values()), self.possible, key=len)
+
     def needs(self, config: ClusterConfig) -> Needs:
         """`auto` means the GPUs that are up, or where none is, those of one node that the autoscaler can start."""
         total = summed(self.live.values())

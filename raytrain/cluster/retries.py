@@ -28,12 +28,15 @@ class Retries:
     _losses: set[str] = field(init=False, default_factory=set)
 
     def spend(self, reason: str, loss: str | None = None) -> None:
-        """A node takes its workers with it, and data tasks of many others. So different losses that come together
-        count as one, and only the same `loss` (by default the reason) again is a new failure."""
+        """Count a failure, and raise if it is one too many. `loss` says what was lost; by default, `reason` does.
+
+        A node takes its workers with it, and data tasks of many others. So different losses that come together
+        count as one, and only the same loss again is a new failure.
+        """
         now, loss = time.monotonic(), loss or reason
         if self.spread and self._count and loss not in self._losses and now - self._when < NODE_LOSS_SECONDS:
             self._losses.add(loss)
-            if loss != reason:
+            if loss != reason:  # a restart gets its line, but not each of a hundred data tasks
                 self.note(f"{reason}; still retry {self._count} of {self.most}", reason)
             return
         self._count, self._when, self._losses = self._count + 1, now, {loss}

@@ -117,7 +117,7 @@ class Cluster:
             enter(connection.joined_embedded(reply["address"], head.environment))
             self._cores = reply["cores"]
         elif not self._callers:
-            enter(connection.joined(self._address))
+            enter(connection.joined(self._address, "cluster.address" if self._config.address else "RAY_ADDRESS"))
         self._joined = True
 
     def needs(self) -> Needs:
@@ -135,8 +135,7 @@ class Cluster:
         self.join()
         from raytrain.cluster.nodes import Nodes
 
-        nodes = Nodes.now()
-        return max(list(nodes.live.values()), nodes.possible, key=len)
+        return Nodes.now().at_most
 
     def check(self, files: Sequence[str] = ()) -> None:
         """Refuse an output that the nodes do not share, or `files` that one of them cannot see."""

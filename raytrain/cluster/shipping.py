@@ -92,13 +92,20 @@ def user_sources() -> dict[str, Source]:
             found.setdefault(name, Source(str(folder / "__init__.py"), b"", True, True))
     script = modules.get("__main__", {}).get("__file__")
     files = [*references.file_modules(), *([os.path.abspath(script)] if script else [])]
+    return {**found, **_siblings(files, {*found, *modules}), **_SHIPPED}
+
+
+def _siblings(files: list[str], taken: set[str]) -> dict[str, Source]:
+    """The modules beside `files` whose names are not `taken`, but for any that would not fit in SIBLING_BYTES."""
+    found: dict[str, Source] = {}
     room = SIBLING_BYTES
     for folder in dict.fromkeys(Path(file).parent for file in files if not file.startswith(_installed_folders())):
         for name, path in _modules_in(folder):
             with contextlib.suppress(OSError):
-                if name not in found and name not in modules and (room := room - path.stat().st_size) > 0:
+                if name not in found and name not in taken and (size := path.stat().st_size) <= room:
                     found[name] = Source(str(path), path.read_bytes(), path.name == "__init__.py", False)
-    return {**found, **_SHIPPED}
+                    room -= size
+    return found
 
 
 def _modules_in(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
@@ -121,7 +128,7 @@ def _installed_folders() -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)
 
 
-_SHIPPED: dict[str, Source] = {}
+_SHIPPED: dict[str, Source] = {}  # what the parcels that this process has opened brought with them
 
 
 class _Loader(SourceFileLoader):

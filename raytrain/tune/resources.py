@@ -33,7 +33,7 @@ def seats_now(config: ClusterConfig, concurrency: int | None) -> int:
     nodes = Nodes.now()
     needs = nodes.needs(config)
     nodes.refuse_if_too_small(needs)
-    return seats(config, needs, max(list(nodes.live.values()), nodes.possible, key=len), concurrency)
+    return seats(config, needs, nodes.at_most, concurrency)
 
 
 def reservation(config: ClusterConfig, concurrency: int | None) -> PlacementGroupFactory:

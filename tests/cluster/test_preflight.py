@@ -38,7 +38,7 @@ def test_a_gpu_that_the_machine_lacks_is_refused():
         check_gpu_numbers(ClusterConfig(device="gpu"), 0)
 
 
-def test_a_wrong_address_is_refused_without_rays_minutes_of_retries(tmp_path):
+def test_a_wrong_address_is_refused_without_rays_minutes_of_retries(tmp_path, monkeypatch):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         dead = f"127.0.0.1:{unused.getsockname()[1]}"
@@ -48,8 +48,11 @@ def test_a_wrong_address_is_refused_without_rays_minutes_of_retries(tmp_path):
             (f"http://{dead}", "ray job submit"),
         ):
             config = toy_config(tmp_path, {"cluster.address": address})
-            with connect(config) as cluster, pytest.raises(InputError, match=message):
+            with connect(config) as cluster, pytest.raises(InputError, match=f"^cluster.address: .*{message}"):
                 cluster.join()
+        monkeypatch.setenv("RAY_ADDRESS", dead)
+        with connect(toy_config(tmp_path)) as cluster, pytest.raises(InputError, match=r"^RAY_ADDRESS: nothing"):
+            cluster.join()
 
 
 def test_connecting_and_starting_load_neither_ray_nor_torch():

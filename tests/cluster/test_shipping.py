@@ -4,6 +4,8 @@ import shutil
 import subprocess
 import sys
 
+from raytrain.cluster.shipping import SIBLING_BYTES
+
 SEND = """
 import pickle, sys
 import sibling
@@ -58,6 +60,7 @@ def test_the_task_its_siblings_and_the_scripts_classes_arrive_and_edits_replace_
             "sibling.py": "NAME = 'sibling'",
             "tasks/my-task.py": TASK,
             "tasks/loose/inner.py": "WORD = 'no __init__'",
+            "tasks/a_table_too_large_to_travel.py": "#" * (SIBLING_BYTES + 1),
             "tasks/later/__init__.py": "",
             "tasks/later/deep.py": f"VALUE = {value}",
             "tasks/json.py": "raise SystemExit('hides an installed module')",
