@@ -17,11 +17,13 @@ SAME_PRESS_SECONDS = 0.3
 class Signals:
     """While entered, SIGINT and SIGTERM only set `received`. A second Ctrl-C ends the process at once.
 
-    Python delivers signals only to the main thread, so on any other this does nothing.
+    Python delivers signals only to the main thread, so on any other this does nothing. With `announce` off, it is
+    for the caller to show `notice`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, announce: bool = True) -> None:
         self.received: int | None = None
+        self._announce = announce
         self._when = 0.0
         self._previous: dict[int, Any] = {}
 
@@ -36,10 +38,15 @@ class Signals:
             number, handler = self._previous.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: one set outside Python
 
+    @property
+    def notice(self) -> str:
+        return "stopping after a save" + "; press Ctrl-C again to exit at once" * (self.received == signal.SIGINT)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received is None:
             self.received, self._when = number, time.monotonic()
-            _say("stopping after a save" + ("; press Ctrl-C again to exit at once" if number == signal.SIGINT else ""))
+            if self._announce:
+                _say(self.notice)
         elif number == signal.SIGINT and time.monotonic() - self._when > SAME_PRESS_SECONDS:
             _say("\x1b[?25h" * os.isatty(2) + "exiting at once; the same command resumes from the last checkpoint")
             os._exit(128 + number)

@@ -22,7 +22,10 @@ from raytrain.tune.trial.lineage import Lineage, when_free
 
 
 class Book:
-    """`on_cpu` tells, for a trial's params, whether it is scored without an accelerator. Imports no Ray."""
+    """Is told when each trial starts, waits, passes an epoch and ends. Imports no Ray.
+
+    `on_cpu` tells, for a trial's params, whether it is scored without an accelerator. `about` goes into result.json.
+    """
 
     def __init__(
         self,

@@ -73,7 +73,7 @@ def _value(value: Any) -> str:
 
 
 class SweepDisplay:
-    """A `Show` with a table. A terminal has it redrawn in place; a log gets a line an epoch, and it now and then."""
+    """A `Show` with a table. A terminal has it redrawn in place. A log has it now and then, and a line an epoch."""
 
     def __init__(self, by: Criterion, show: Show | None = None, stream: TextIO | None = None) -> None:
         self._by, self._stream = by, stream or sys.stderr
@@ -118,7 +118,10 @@ class SweepDisplay:
 
         if self._live is None:
             self._live = live.Live(
-                console=console.Console(file=self._stream), auto_refresh=False, transient=True, redirect_stdout=False
+                console=console.Console(file=self._stream),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=sys.stdout.isatty(),  # the task's prints, as it is scored, would tear the table
             )
             self._live.start()
         lines = printable(self._text(trials, max(1, self._live.console.height - 4)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from raytrain.config import Config
 from raytrain.display import Line, Show
 from raytrain.errors import InputError, RunError
 from raytrain.files import Location
+from raytrain.reporting import report_at_end
 from raytrain.store import atomic
 from raytrain.tune.base import Base
 from raytrain.tune.display import SweepDisplay, gist
@@ -55,13 +56,14 @@ def sweep(
     {'train.optimizer.lr': 0.0031}
     """
     given = {"search": search, "scheduler": scheduler}
+    # Tune's own searcher or scheduler, which a config cannot hold.
     objects = {key: value for key, value in given.items() if not isinstance(value, str | Mapping | None)}
     given |= {"space": space, "by": by, "samples": samples, "concurrency": concurrency, "soup": soup}
     base = _base(Config.of(config), given, objects, list(hooks))
     examples = check_space(base)
     folder = SweepFolder(base)
     # An embedded cluster must hold the largest trial.
-    largest = max(examples, key=lambda example: _size(example.cluster.workers)).cluster
+    largest = max(examples, key=lambda example: _most_workers(example.cluster.workers)).cluster
     sized = base.config.override({"cluster": largest.model_dump()})
     with (
         SweepDisplay(base.by, show) as display,
@@ -78,13 +80,10 @@ def sweep(
         if retry_failed or recorded.get("status") == "failed":  # with no model at all, a rerun can only mean that
             trials = [TrialResult(each.trial, each.params) if each.status == "failed" else each for each in trials]
         if _stands(folder, recorded, trials):
-            display(Line(f"{folder.root} is finished; raise sweep.samples to add trials"))
+            with _ending_with_report(base, display):
+                display(Line(f"{folder.root} is finished; raise sweep.samples to add trials"))
         else:
-            _run(folder, cluster, display, trials, about, objects, examples, data, overwrite)
-        if base.config.report:
-            from raytrain.reporting import report_or_warn
-
-            report_or_warn(folder.root, display)
+            _run(folder, cluster, display, trials, about, objects, examples, data)
         return folder.result()
 
 
@@ -106,7 +105,7 @@ def _base(config: Config, given: Mapping[str, Any], objects: Mapping[str, Any], 
     return base
 
 
-def _size(workers: Any) -> int:
+def _most_workers(workers: Any) -> int:
     return 1 if workers == "auto" else max(workers) if isinstance(workers, tuple) else workers
 
 
@@ -145,6 +144,7 @@ def _index(base: Base, config: Config, cluster: Cluster, show: Show) -> Data:
 
 
 def _names(base: Base, objects: Mapping[str, Any]) -> dict[str, Any]:
+    """result.json's `scheduler` and `search`. `grid` and `random` are two names for one searcher."""
     section = base.sweep
     names = {
         "scheduler": section.scheduler and section.scheduler.name,
@@ -183,8 +183,8 @@ def _run(
     objects: Mapping[str, Any],
     examples: Sequence[Config],
     data: Data,
-    overwrite: bool,
 ) -> None:
+    """Run the trials that are left. `trials` are those of earlier drivers; with none, the folder is cleared first."""
     cluster.start()
     import ray.tune  # noqa: F401  (before the join, which takes over its logger)
 
@@ -198,27 +198,32 @@ def _run(
     search, scheduler = build_search(base, objects.get("search")), build_scheduler(base, objects.get("scheduler"))
     cluster.check([file for split in (data.train, data.valid) if split for file in split.locations()])
     seats = max(seats_now(example.cluster, base.sweep.concurrency) for example in examples)
-    if overwrite or not trials:  # only now that the new sweep is known to have its data and its room
+    if not trials:  # only now that the new sweep is known to have its data and its room
         folder.clear()
     book = Book(folder, display, partial(on_cpu, base), trials, **about)
     folder.write_config()
     display(Line(f"train: {data.train.figures().describe()}"))
-    ended = sum(trial.ended for trial in trials)
-    display(Line(f"{f'resuming after {ended} ended trials; ' * bool(trials)}room for {seats} at a time"))
-    try:
-        book.resume()
-        run_trials(book, search, scheduler, seats)
-        gave_a_model = book.conclude()
-    except BaseException:
-        with suppress(RunError):  # the storage may be what failed
-            book.abandon()
-        raise
-    atomic.remove(folder.root / SCRATCH)
-    if not gave_a_model:
-        raise _no_model(book)
+    resuming = f"resuming after {sum(trial.ended for trial in trials)} ended trials; " if trials else ""
+    display(Line(f"{resuming}room for {seats} at a time"))
+    with _ending_with_report(base, display):
+        try:
+            book.resume()
+            run_trials(book, search, scheduler, seats)
+            gave_a_model = book.conclude()
+        except BaseException:
+            with suppress(RunError):  # the storage may be what failed
+                book.abandon()
+            raise
+        atomic.remove(folder.root / SCRATCH)
+        if not gave_a_model:
+            raise _no_model(book)
 
 
-def _no_model(book: Book) -> Exception:
+def _ending_with_report(base: Base, show: Show) -> AbstractContextManager[None]:
+    return report_at_end(base.root, show) if base.config.report else nullcontext()
+
+
+def _no_model(book: Book) -> RunError:
     reasons = {gist(trial.error) or f"its average has no finite {book.base.by.name}": trial for trial in book.trials}
     lines = [f"{trial.trial}: {reason}" for reason, trial in reasons.items()]
-    return RunError("\n  ".join([f"none of the {len(book.trials)} trials gave a model:", *lines[:10]]))
+    return RunError("\n  ".join(["no trial gave a model:", *lines[:10]]))

@@ -17,8 +17,9 @@ from ray.tune.search import BasicVariantGenerator, SearchAlgorithm
 
 from raytrain.cluster.connection import environment
 from raytrain.cluster.signals import Signals
-from raytrain.display import Line
+from raytrain.display import Line, Show
 from raytrain.errors import Interrupted
+from raytrain.files import Location
 from raytrain.store import atomic
 from raytrain.tune.algorithms import tune_space
 from raytrain.tune.bookkeeping import Book
@@ -45,8 +46,9 @@ def run_trials(book: Book, search: SearchAlgorithm, scheduler: TrialScheduler, s
     # A searcher that learns is asked as late as can be. Plain draws are queued, so that processes start side by side.
     queued = {"TUNE_MAX_PENDING_TRIALS_PG": str(seats)} if isinstance(search, BasicVariantGenerator) else {}
     replayed = Search(search, book)
-    with Signals() as signals, environment({**_SETTINGS, **queued}), _leaving_no_trace():
-        halt = _Halt(signals, scratch / f"{name}.halt")
+    # The display says that a signal has come: a line written past it would tear its table.
+    with Signals(announce=False) as signals, environment({**_SETTINGS, **queued}), _leaving_no_trace():
+        halt = _Halt(signals, scratch / f"{name}.halt", book.display)
         callback = _SweepCallback(book, replayed, halt)
         tune.run(
             trainable_of(base, name, str(halt.file)),
@@ -76,8 +78,8 @@ def run_trials(book: Book, search: SearchAlgorithm, scheduler: TrialScheduler, s
 class _Halt(tune.Stopper):
     """After a signal: has the running trials save and leave, and then ends the experiment."""
 
-    def __init__(self, signals: Signals, file: Any) -> None:
-        self.file, self._signals = file, signals
+    def __init__(self, signals: Signals, file: Location, show: Show) -> None:
+        self.file, self._signals, self._show = file, signals, show
         self.trials: list[Trial] = []
         self._told = False
 
@@ -94,6 +96,7 @@ class _Halt(tune.Stopper):
 
     def stop_all(self) -> bool:
         if self.begun and not self._told:
+            self._show(Line(self._signals.notice))
             atomic.write_atomic(self.file, lambda file: None)
             self._told = True
         return self.begun and all(trial.status != Trial.RUNNING for trial in self.trials)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from raytrain.config import Config
 from raytrain.config.yaml_text import dump_yaml
 from raytrain.errors import InputError
 from raytrain.store import atomic, names
 from raytrain.store.folder import RunFolder
-from raytrain.tune.base import Base, revived
+from raytrain.tune.base import Base, Params
 from raytrain.tune.results import SweepResult, TrialResult, winner
 from raytrain.tune.space import described
 
@@ -67,9 +66,8 @@ class SweepFolder:
     @contextmanager
     def lock(self) -> Iterator[None]:
         self.refuse_if_foreign()
-        with ExitStack() as stack:
-            stack.enter_context(self._files.lock())
-            self.refuse_if_foreign()
+        with self._files.lock():
+            self.refuse_if_foreign()  # the last holder may have written it meanwhile
             yield
 
     def clear(self) -> None:
@@ -118,14 +116,14 @@ class SweepFolder:
         }
         self._files.write_result(result)
 
-    def publish(self, best: TrialResult, live: Mapping[str, Any]) -> None:
-        """Copies, so that the trials' folders can be deleted."""
+    def publish(self, best: TrialResult, params: Params) -> None:
+        """Write the winner's weights and config. They are copies, so that the trials' folders can be deleted."""
         assert best.weights is not None
         source = self.root / best.weights
         if not source.exists():
             raise InputError(f"the best trial's weights, {source}, are gone; restore them, or add --overwrite")
         atomic.copy(source, self.root / names.average_file(self.base.by))
-        config: Config = self.base.changed(revived(best.params, live)).override({"output": str(self.root / "best")})
+        config = self.base.changed(params).override({"output": str(self.root / "best")})
         values = {key: value for key, value in config.to_dict().items() if key != "sweep"}
         note = " PBT changed its values on the way; these are the last." if best.copies else ""
         self._files.write_bytes(
@@ -143,5 +141,5 @@ class SweepFolder:
 
     @staticmethod
     def _is_written(name: str) -> bool:
-        own = name in (names.RESULT, BEST_CONFIG, "report.html") or name.endswith(_SOUP)
+        own = name in (names.RESULT, BEST_CONFIG, names.REPORT) or name.endswith(_SOUP)
         return own or (names.is_weights_file(name) and name.endswith(".ave.pth"))

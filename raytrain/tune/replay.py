@@ -151,7 +151,7 @@ class Scheduler(TrialScheduler):
         return any(self._inner.set_search_properties(*offer, **spec) for offer in offers)
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
-        # Others pause and copy trials when they hear a result. PBT has caught up after one epoch of each anyway.
+        # Other schedulers pause and copy trials when they hear a result. PBT catches up in one epoch anyway.
         learns = isinstance(self._inner, ASHAScheduler | MedianStoppingRule)
         while learns and self._search.ended:
             self._play_back(tune_controller, self._search.ended.popleft())
@@ -191,5 +191,9 @@ class Scheduler(TrialScheduler):
 
     def _play_back(self, tune_controller: Any, trial: Trial) -> None:
         self._inner.on_trial_add(tune_controller, trial)
+        # In this new order the median rule may stop a trial that went on, and would then raise at its next epoch.
+        # Its `on_trial_complete` records a result without judging it.
+        median = isinstance(self._inner, MedianStoppingRule)
+        record = self._inner.on_trial_complete if median else self._inner.on_trial_result
         for result in past_results(self._book, str(trial)):
-            self._inner.on_trial_result(tune_controller, trial, result)
+            record(tune_controller, trial, result)

@@ -7,19 +7,14 @@ from typing import Any
 
 from raytrain.config import Config
 from raytrain.errors import InputError
-from raytrain.resuming import settings
+from raytrain.resuming import differences, settings
 
 
 def check_unchanged(
     old: Mapping[str, Any], new: Mapping[str, Any], old_about: Mapping[str, Any], new_about: Mapping[str, Any]
 ) -> None:
     """`old` and `new` are contents of config.yaml. The others are result.json's `scheduler`, `search` and `data`."""
-    before, now = _settings(old, old_about), _settings(new, new_about)
-    changes = [
-        f"{key}: was {before.get(key, 'absent')}, is {now.get(key, 'absent')}"
-        for key in before | now
-        if repr(before.get(key)) != repr(now.get(key)) and before.get(key) != now.get(key)  # NaN differs from itself
-    ]
+    changes = differences(_settings(old, old_about), _settings(new, new_about))
     changes += [
         f"data.{name}: the records are not those that the sweep began with"
         for name, fingerprint in old_about.get("data", {}).items()

@@ -16,7 +16,7 @@ from raytrain.tune.base import Base
 
 
 def examples(entry: Any) -> list[Any]:
-    """Every listed value, or a range's ends and a point between. None for what depends on other values."""
+    """Every listed value, or a range's ends and a point between. Empty for what depends on other values."""
     kind = kind_of(entry)
     if kind == "constant":
         return [entry]

@@ -1,6 +1,8 @@
 """What is handed to Tune. These import Ray but start no cluster."""
 
+from collections import deque
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 from ray import tune
@@ -11,8 +13,11 @@ from raytrain.cluster.budget import needs_of
 from raytrain.config.cluster import ClusterConfig
 from raytrain.tune.algorithms import build_scheduler, within_bounds
 from raytrain.tune.base import Base
+from raytrain.tune.bookkeeping import Book
+from raytrain.tune.folder import SweepFolder
 from raytrain.tune.replay import Scheduler
 from raytrain.tune.resources import seats
+from raytrain.tune.results import TrialResult
 from raytrain.tune.space import check_space
 from tests.sweep_tasks import LR
 from tests.toy import toy_config
@@ -79,3 +84,23 @@ def test_paused_trials_go_on_when_the_one_that_they_wait_for_has_failed(other, g
     scheduler = Scheduler(waiting, SimpleNamespace(exhausted=True), None)
     chosen = scheduler.choose_trial_to_run(SimpleNamespace(get_trials=lambda: [trial(other), paused]))
     assert chosen is (paused if goes_on else None)
+
+
+def test_median_stopping_learns_old_trials_without_judging_them_again(tmp_path):
+    """The last one got to its third epoch while the others were behind it, so the rule had no grounds to stop it."""
+    base = Base(toy_config(tmp_path, {"sweep.scheduler": {"name": "median", "min_samples_required": 2}}))
+    losses = {"trial_001": 1.0, "trial_002": 2.0, "trial_003": 9.0}
+    book = Book(SweepFolder(base), None, None, [TrialResult(name, {}) for name in losses])
+    for name, loss in losses.items():
+        book.run_folder(name).write_history([{"epoch": n, "step": n, "valid": {"loss": loss}} for n in (1, 2, 3)])
+    *ended, waiting = (MagicMock(config={}, **{"__str__.return_value": name}) for name in losses)
+    scheduler = Scheduler(build_scheduler(base), SimpleNamespace(ended=deque(ended)), book)
+    scheduler.set_search_properties("valid.loss", "min")
+    scheduler.on_trial_add(None, waiting)
+
+    def decision(trial, epoch, loss):
+        return scheduler.on_trial_result(None, trial, {"epoch": epoch, "valid.loss": loss})
+
+    assert decision(waiting, 4, 9.0) == TrialScheduler.CONTINUE  # no other has got so far
+    assert decision(MagicMock(), 1, 1.9) == TrialScheduler.CONTINUE
+    assert decision(MagicMock(), 1, 2.1) == TrialScheduler.STOP

@@ -2,6 +2,7 @@
 
 import io
 import json
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -86,11 +87,22 @@ def test_the_soup_takes_a_trial_only_if_the_score_improves():
     assert (taken, soup["w"].item(), score) == (["a", "b", "c"], 0.0, 0.0)
 
 
-def test_a_terminal_gets_a_table_in_place_of_a_line_an_epoch():
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 
+
+@pytest.mark.parametrize("stdout", [Terminal, io.StringIO])
+def test_a_print_goes_above_the_table_unless_stdout_is_a_file(stdout):
+    terminal = Terminal()
+    with redirect_stdout(stdout()) as out, SweepDisplay(LOSS, stream=terminal) as display:
+        display.update([TrialResult("trial_001", {}, "running")])
+        print("from the task")
+    above = "from the task\ntrial " in terminal.getvalue()
+    assert (above, out.getvalue()) == ((True, "") if stdout is Terminal else (False, "from the task\n"))
+
+
+def test_a_terminal_gets_a_table_in_place_of_a_line_an_epoch():
     texts = []
     for stream in (Terminal(), io.StringIO()):
         with SweepDisplay(LOSS, stream=stream) as display:

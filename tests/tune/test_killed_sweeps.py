@@ -27,7 +27,7 @@ def descendants(pid):
 
 def test_the_same_command_goes_on_after_a_kill_and_a_ctrl_c_and_repeats_no_epoch(tmp_path, ray_env):
     section = {"space": {LR: {"grid": [1e-2, 1e-5, 3e-2, 1e-6]}}, "scheduler": "asha", "concurrency": 1}
-    config = sweep_config(tmp_path, {"sweep": section, "train.threads": 1}, hold=["trial_003", 2])
+    config = sweep_config(tmp_path, {"sweep": section, "train.threads": 1, "report": True}, hold=["trial_003", 2])
     file, root, drivers = tmp_path / "sweep.yaml", tmp_path / "sweep", []
     file.write_text(dump_yaml(config.to_dict()))
     hold, held = tmp_path / "diary.hold", tmp_path / "diary.held"
@@ -64,7 +64,9 @@ def test_the_same_command_goes_on_after_a_kill_and_a_ctrl_c_and_repeats_no_epoch
         driver.send_signal(signal.SIGINT)
         wait_until(lambda: list(root.glob(".tune/*.halt")), 60)
         hold.unlink()
-        assert "run the same command again" in driver.communicate()[1] and driver.returncode == 130
+        err = driver.communicate()[1]
+        assert "run the same command again" in err and driver.returncode == 130
+        assert err.count("stopping after a save") == 1 and "trial_003" in (root / "report.html").read_text()
         assert statuses()[:3] == ["finished", "stopped", "waiting"]
 
         driver = start()

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from raytrain import Config, InputError, RunError, evaluate, sweep
+from raytrain import Config, InputError, Interrupted, RunError, evaluate, sweep
 from raytrain.cli import main
 from raytrain.config.yaml_text import dump_yaml
 from raytrain.display import show_nothing
@@ -115,6 +115,25 @@ def test_a_trial_that_raises_is_recorded_and_one_that_is_killed_goes_on(tmp_path
     assert sum("retry 1 of 3" in getattr(line, "text", "") for line in lines) == 1
 
 
+@pytest.mark.parametrize("page", ["written", "nothing to show", "cannot be written"])
+def test_an_interrupted_sweep_writes_its_report_and_keeps_its_error(tmp_path, monkeypatch, page):
+    file, lines = tmp_path / "sweep" / "report.html", []
+
+    def interrupt(book, *arguments):
+        book.start("trial_001", {LR: 0.1})
+        if page != "nothing to show":
+            book.run_folder("trial_001").write_history([{"epoch": 1, "step": 8, "valid": {"loss": 0.5}}])
+        if page == "cannot be written":
+            (file / "in the way").mkdir(parents=True)
+        raise Interrupted("the real reason")
+
+    monkeypatch.setattr("raytrain.tune.experiment.run_trials", interrupt)
+    with pytest.raises(Interrupted, match="the real reason"):
+        sweep(sweep_config(tmp_path, {"report": True}), {LR: {"grid": [0.1]}}, show=lines.append)
+    assert (file.is_file() and "interrupted" in file.read_text()) == (page == "written")
+    assert ("report.html was not written" in lines[-1].text) == (page == "cannot be written")
+
+
 def test_a_tuner_of_the_users_own_runs_ray_train_trials_and_a_stop_frees_the_workers(tmp_path):
     from ray import tune
 
@@ -174,9 +193,10 @@ def test_more_samples_only_add_trials_and_a_searcher_learns_the_old_ones(tmp_pat
 
 @pytest.mark.slow
 def test_a_sweep_with_no_model_fails_and_runs_again_once_mended(tmp_path):
-    space = {LR: {"choice": [1e-2]}}
-    with pytest.raises(RunError, match=r"none of the 1 trials gave a model:\n  trial_001: KeyError"):
-        sweep(sweep_config(tmp_path, {"options.mood": "raises"}), space, search="optuna", show=show_nothing)
+    space, broken = {LR: {"choice": [1e-2]}}, sweep_config(tmp_path, {"options.mood": "raises", "report": True})
+    with pytest.raises(RunError, match=r"no trial gave a model:\n  trial_001: KeyError"):
+        sweep(broken, space, search="optuna", show=show_nothing)
+    assert "no such thing" in (tmp_path / "sweep" / "report.html").read_text()
     assert recorded(tmp_path / "sweep")["status"] == "failed"
     assert sweep(sweep_config(tmp_path), space, search="optuna", show=show_nothing).best.epochs == 3
 

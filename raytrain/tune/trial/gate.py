@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raytrain.loop.course import BETWEEN_EPOCHS
 from raytrain.loop.hook import Hook, Leave, Priority
+from raytrain.tune.trial.verdicts import EpochSaved
 
 if TYPE_CHECKING:
     from raytrain.loop.run import Run
 
 POLL_SECONDS = 0.02
-
-
-@dataclass(frozen=True)
-class EpochSaved:
-    """Goes to the trial's driver the way that console lines do."""
-
-    line: dict[str, Any]
 
 
 class Gate(Hook):

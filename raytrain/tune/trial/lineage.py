@@ -60,7 +60,7 @@ def take_snapshot(folder: RunFolder, target: Location) -> None:
     RunFolder(target).write_bytes(names.EVENTS, b"".join(map(to_json, events)))
 
 
-def complete(folder: RunFolder, lineage: Lineage) -> Lineage:
+def apply_lineage(folder: RunFolder, lineage: Lineage) -> Lineage:
     """Make the folder what `lineage` says. It is written first, so that a kill on the way is mended by a resume."""
     lineage.write(folder)
     if lineage.taking is None:

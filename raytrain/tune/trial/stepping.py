@@ -26,8 +26,8 @@ from raytrain.store.folder import RunFolder
 from raytrain.store.records import to_json
 from raytrain.tune.base import Base, Params
 from raytrain.tune.folder import SCRATCH
-from raytrain.tune.trial.lineage import CONSOLE, ERROR, Lineage, complete, take_snapshot, when_free
-from raytrain.tune.trial.verdicts import Verdicts
+from raytrain.tune.trial.lineage import CONSOLE, ERROR, Lineage, apply_lineage, take_snapshot, when_free
+from raytrain.tune.trial.verdicts import EpochSaved, Verdicts
 
 POLL_SECONDS = 0.5
 LOG_SECONDS = 5.0
@@ -75,6 +75,7 @@ class Stepper:
         self._verdicts: Any = None
         self._thread: threading.Thread | None = None
         self._lineage = Lineage(plain_data(params))
+        # A saved epoch's history line; at the end, whether the trial was trained in full, or what it raised.
         self._events: queue.SimpleQueue[dict[str, Any] | bool | BaseException] = queue.SimpleQueue()
         self._lines: deque[str] = deque()
         self._warnings: list[str] = []
@@ -159,7 +160,7 @@ class Stepper:
         with when_free(folder, config.cluster.stuck_seconds):
             lineage = self._next_lineage(Lineage.read(folder))
             folder.write_config(config.to_dict())
-            self._lineage = complete(folder, lineage)
+            self._lineage = apply_lineage(folder, lineage)
 
         from raytrain.trainer import Trainer
         from raytrain.tune.trial.gate import Gate
@@ -184,9 +185,13 @@ class Stepper:
                 raise RunError(f"{self._name} was to go on from {pointer['trial']}, which has left no snapshot")
             copy = {"trial": pointer["trial"], "epoch": pointer["epoch"], "params": params}
             return Lineage(params, [*pointer["copies"], copy], pointer["snapshot"])
-        foreign = not self._folder.is_empty() if old is None else pointer is None and old.params != params
-        if foreign and (old is not None or not self._folder.is_run() or self._folder.checkpoints.names()):
-            raise InputError(f"{self._folder.root} holds something other than this trial; choose another output")
+        folder = self._folder
+        if old is not None:
+            own = pointer is not None or old.params == params
+        else:  # a kill between config.yaml and trial.json leaves a run with no checkpoint
+            own = folder.is_empty() or (folder.is_run() and not folder.checkpoints.names())
+        if not own:
+            raise InputError(f"{folder.root} holds something other than this trial; choose another output")
         return Lineage(params, old.copies, old.taking) if old else Lineage(params)
 
     def _show(self, event: Any) -> None:
@@ -194,7 +199,7 @@ class Stepper:
             self._lines.append(f"{'warning: ' * event.warning}{event.text}")
             if event.warning:
                 self._warnings.append(event.text)
-        elif hasattr(event, "line"):
+        elif isinstance(event, EpochSaved):
             self._events.put(event.line)
 
     def _write_log(self) -> None:

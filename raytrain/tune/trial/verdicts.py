@@ -4,6 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 
+@dataclass(frozen=True)
+class EpochSaved:
+    """Asks for a verdict. It goes to the trial's driver the way that console lines do."""
+
+    line: dict[str, Any]
+
+
 class Verdicts:
     """A state and not a queue, so that a worker that is restarted cannot take an answer meant for an earlier epoch."""
 
@@ -19,7 +26,9 @@ class Verdicts:
 
     def after(self, epoch: int) -> bool | None:
         """None until it has been decided."""
-        return False if self._leaving else epoch <= self._allowed or None
+        if self._leaving:
+            return False
+        return True if epoch <= self._allowed else None
 
 
 @dataclass(frozen=True)
