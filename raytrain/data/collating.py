@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raytrain.data.copying import empty
 from raytrain.data.reading import Fields
 from raytrain.errors import InputError
 
@@ -59,7 +60,7 @@ def collate(column: Any, form: Form, width: int, double: bool) -> Any:
     dtype = form.dtype if double else _NARROWER.get(form.dtype, form.dtype)
     if not form.sequence:
         return column.astype(dtype)
-    batch = np.empty((len(column), width, *form.shape), dtype)
+    batch = empty((len(column), width, *form.shape), dtype)
     for row, array in enumerate(column):
         if length := len(array):
             batch[row, :length] = array

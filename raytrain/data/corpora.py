@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from raytrain.data.copying import empty
 from raytrain.errors import InputError
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class Corpora:
                     joined[row] = value
                 continue
             if joined is None:
-                joined = np.empty((len(records), *found.shape[1:]), dtype)
+                joined = empty((len(records), *found.shape[1:]), dtype)
             joined[rows] = found
         return joined
 

@@ -13,11 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain.data import recent, row_groups
+from raytrain.data.copying import copy_chunks, empty
+from raytrain.data.draws import stable_order
 from raytrain.data.fields import Field
 from raytrain.data.index_file import Index
 from raytrain.data.media import Clip, read_clip, read_range
 from raytrain.data.parallel import overlapped
-from raytrain.data.ragged import copy_chunks
 from raytrain.data.row_groups import Group
 from raytrain.data.shards import map_shard
 from raytrain.errors import InputError, RunError
@@ -39,7 +40,7 @@ class Wanted(NamedTuple):
         if (keys == keys[0]).all():
             yield int(keys[0]), self
             return
-        order = np.argsort(keys, kind="stable")
+        order = stable_order(keys)
         keys, (rows, records, starts, counts) = keys[order], (each[order] for each in self)
         edges = [0, *(np.flatnonzero(np.diff(keys)) + 1).tolist(), len(keys)]
         for first, stop in pairwise(edges):
@@ -52,7 +53,7 @@ class Wanted(NamedTuple):
 def gather(
     index: Index, field: Field, records: np.ndarray, starts: np.ndarray, counts: np.ndarray, width: int
 ) -> np.ndarray:
-    out = np.empty((len(records), width, *field.shape), field.dtype)
+    out = empty((len(records), width, *field.shape), field.dtype)
     rows = np.flatnonzero(counts > 0)
     if len(rows):
         fill = {"shard": _from_shards, "table": _from_groups, "file": _from_files}[index.about["storage"][field.name]]
@@ -65,9 +66,7 @@ def gather(
 
 def sample_files(index: Index) -> list[str]:
     """The first and last file of each kind that the index points to."""
-    found = [
-        str(index.location.parent / shard["name"]) for shard in index.about["shards"][:1] + index.about["shards"][-1:]
-    ]
+    found = [str(location) for location in index.shard_locations[:1] + index.shard_locations[-1:]]
     found += [group[0] for group in index.about["groups"][:1] + index.about["groups"][-1:]]
     for name, storage in index.about["storage"].items():
         if storage == "file":
@@ -77,7 +76,7 @@ def sample_files(index: Index) -> list[str]:
 
 def _from_shards(index: Index, field: Field, wanted: Wanted, out: np.ndarray) -> None:
     wanted = wanted._replace(starts=wanted.starts + index.numbers(f"offset:{field.name}")[wanted.records])
-    folder, frame_size = index.location.parent, math.prod(field.shape)
+    frame_size = math.prod(field.shape)
 
     def fill(shard: dict, location: Location, part: Wanted) -> None:
         stored = shard["fields"][index.about["columns"][field.name]]
@@ -95,8 +94,7 @@ def _from_shards(index: Index, field: Field, wanted: Wanted, out: np.ndarray) ->
 
     jobs, remote = [], False
     for number, part in wanted.by(index.numbers("shard")[wanted.records]):
-        shard = index.about["shards"][number]
-        location = folder / shard["name"]
+        shard, location = index.about["shards"][number], index.shard_locations[number]
         remote |= not location.is_local
         for run in [part] if location.is_local else _runs(part):
             jobs.append((index, run.records[0], location, partial(fill, shard, location, run)))
@@ -105,13 +103,13 @@ def _from_shards(index: Index, field: Field, wanted: Wanted, out: np.ndarray) ->
 
 def _from_groups(index: Index, field: Field, wanted: Wanted, out: np.ndarray) -> None:
     def fill(group: Group, part: Wanted) -> None:
-        ragged = row_groups.sequences(group, column)
-        rows = index.numbers("row")[part.records]
-        if not np.array_equal(ragged.lengths[rows], index.numbers(f"length:{field.name}")[part.records]):
+        ragged, rows = row_groups.sequences(group, column), row_of[part.records]
+        if (ragged.lengths[rows] != lengths[part.records]).any():
             raise OSError("it has changed since the run began")
         copy_chunks(out, part.rows, ragged.values, ragged.offsets[rows] + part.starts, part.counts)
 
     column = index.about["columns"][field.name]
+    row_of, lengths = index.numbers("row"), index.numbers(f"length:{field.name}")
     parts = [
         (Group(*index.about["groups"][at]), part) for at, part in wanted.by(index.numbers("group")[wanted.records])
     ]

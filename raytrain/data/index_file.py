@@ -13,7 +13,7 @@
 from __future__ import annotations
 
 import json
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from typing import Any
 
@@ -36,6 +36,10 @@ class Index:
 
     def __len__(self) -> int:
         return self.table.num_rows
+
+    @cached_property
+    def shard_locations(self) -> list[Location]:
+        return [self.location.parent / shard["name"] for shard in self.about["shards"]]
 
     def numbers(self, column: str) -> np.ndarray:
         if column not in self._numbers:

@@ -1,17 +1,15 @@
-"""Sequences laid end to end in one array: out of Arrow columns, and into chunks."""
+"""Sequences laid end to end in one array, from Arrow columns or separate arrays."""
 
 from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-
-SLAB_BYTES = 1 << 18  # copied through the processor's cache at a time
-WIDE_BYTES = 1 << 14  # from this size on, a Python loop over chunks beats a second copy
 
 
 @dataclass(frozen=True)
@@ -20,13 +18,13 @@ class Ragged:
     lengths: np.ndarray
     bad: np.ndarray  # records that are null, or whose frames differ in size; these have no frames
 
-    @property
+    @cached_property
     def offsets(self) -> np.ndarray:
         return np.cumsum(self.lengths) - self.lengths
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + self.lengths.nbytes
+        return self.values.nbytes + 2 * self.lengths.nbytes
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -72,35 +70,6 @@ def from_arrays(arrays: list[np.ndarray | None]) -> Ragged:
     kept = [np.empty(0) if array is None or wrong else array for array, wrong in zip(arrays, bad, strict=True)]
     values = np.concatenate([array for array in kept if len(array)] or [np.empty(0, np.int64)])
     return Ragged(values, np.array([len(array) for array in kept], np.int64), bad)
-
-
-def copy_chunks(
-    out: np.ndarray, rows: np.ndarray, values: np.ndarray, begins: np.ndarray, counts: np.ndarray, scale: float = 1.0
-) -> None:
-    """Fill `out[rows[i], :counts[i]]` from `values[begins[i]:]`, times `scale`. The rest of a row is undefined."""
-    width, factor = out.shape[1], np.float32(scale)
-    row_bytes = max(1, out[0].nbytes)
-    singly = (begins + width > len(values)) | (row_bytes >= WIDE_BYTES or len(rows) < 16)
-    for row, begin, count in zip(rows[singly].tolist(), begins[singly].tolist(), counts[singly].tolist(), strict=True):
-        target = out[row, :count]
-        target[...] = values[begin : begin + count]
-        if scale != 1.0:
-            target *= factor  # while it is in the cache; a multiply that also converts is slower
-    if singly.all():
-        return
-    rows, begins = rows[~singly], begins[~singly]
-    windows = np.moveaxis(np.lib.stride_tricks.sliding_window_view(values, width, axis=0), -1, 1)
-    step = SLAB_BYTES // row_bytes
-    breaks = np.cumsum(np.diff(rows, prepend=rows[0] - 1) != 1)
-    for first in range(0, len(rows), step):
-        slab = windows[begins[first : first + step]]
-        if breaks[first] == breaks[first + len(slab) - 1]:  # consecutive rows are converted in place, sparing a copy
-            target = out[rows[first] : rows[first] + len(slab)]
-            target[...] = slab
-            if scale != 1.0:
-                target *= factor
-        else:
-            out[rows[first : first + step]] = slab if scale == 1.0 else slab * factor
 
 
 def _from_lists(array: pa.Array) -> Ragged:
@@ -154,4 +123,5 @@ def _tensor_shape(field: pa.Field) -> Any:
             return json.loads(metadata[b"ARROW:extension:metadata"])
         except ValueError:
             raise ValueError(f"the shape of '{field.name}' is pickled; write it again with a newer Ray") from None
-    return getattr(field.type, "shape", None) if not is_list(getattr(field.type, "value_type", pa.null())) else None
+    storage = getattr(field.type, "storage_type", field.type)  # Hugging Face's arrays have a shape, but nest by it
+    return None if is_list(storage.value_type) else getattr(field.type, "shape", None)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.data import gathering, measuring, media, parallel
-from raytrain.data.ragged import copy_chunks
+from raytrain.data.copying import copy_chunks
 from raytrain.display import Progress
 from raytrain.errors import RunError
 from tests.data.corpora import column, contents, lists, opened, refusal, signal, write, write_audio, write_clips
@@ -174,3 +174,18 @@ def test_narrow_and_wide_chunks_are_copied_alike(width, order):
     begins, out = np.arange(0, 5000, 25), np.empty((200, width, 2), np.float32)
     copy_chunks(out, np.arange(200)[::order], values, begins, np.full(200, width), 0.5)
     np.testing.assert_array_equal(out[::order], [values[begin : begin + width] / 2 for begin in begins])
+
+
+@pytest.mark.parametrize("frames", [30, 100])
+def test_chunks_at_the_end_of_the_values_are_copied_as_far_as_they_go(frames):
+    values, begins = np.arange(frames, dtype=np.float32), np.arange(frames)
+    counts, out = np.minimum(frames - begins, 40), np.empty((frames, 40), np.float32)
+    copy_chunks(out, np.arange(frames), values, begins, counts)
+    for row, count in enumerate(counts):
+        np.testing.assert_array_equal(out[row, :count], values[row : row + count])
+
+
+def test_a_block_is_writable_and_aligned_as_the_loop_needs_it(stored_three_ways):
+    for corpus in stored_three_ways[1]:
+        block = corpus.gather("speech", [2], [0], [3], 3)
+        assert block.flags.writeable and block.ctypes.data % 64 == 0
