@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # An execution's start-up grows with its tasks. One spans many epochs, and the next starts while its blocks last.
 TASKS_PER_EXECUTION = 100
 READY_BLOCKS = 4
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 32 << 20  # Ray Data spends milliseconds on a block, whatever its size
 STARVED_SECONDS = 30.0
 
 
