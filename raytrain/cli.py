@@ -6,13 +6,17 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 from raytrain import __version__
 from raytrain.display import Display, printable
 from raytrain.errors import InputError, Interrupted, RunError
+
+if TYPE_CHECKING:
+    from raytrain.config import Config
+    from raytrain.config.paddlex import Action
 
 app = typer.Typer(
     help="Train on long sequences with Ray, and average the n best epochs.",
@@ -29,8 +33,9 @@ Overrides = Annotated[
 ]
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Weights = Annotated[str | None, typer.Option(metavar="FILE", help="Default: the first criterion's average.")]
-
 TaskClass = Annotated[str | None, typer.Option(metavar="FILE:CLASS", help="The task, if its file has moved.")]
+# Extra arguments reach `_load`, which knows the cure.
+_TAKES_CONFIG = {"allow_extra_args": True}
 
 
 def _print_version(asked: bool) -> None:
@@ -48,8 +53,9 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(context_settings=_TAKES_CONFIG)
 def train(
+    context: typer.Context,
     config: ConfigFile,
     override: Overrides = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Delete the run in `output` and start anew.")] = False,
@@ -58,10 +64,7 @@ def train(
     ] = False,
 ) -> None:
     """Train, or resume, then average the n best epochs."""
-    from raytrain.config import Config
-    from raytrain.config.loading import requested_action
-
-    loaded, action = Config.load(config, override or ()), requested_action(config, override or ())
+    loaded, action = _load(config, override, context.args)
     if action.command == "check":
         _check(loaded)
     elif action.command == "evaluate":
@@ -77,17 +80,16 @@ def train(
             print(printable(Trainer(loaded, overwrite=overwrite, accept_changes=accept_changes).fit().summary()))
 
 
-@app.command()
+@app.command(context_settings=_TAKES_CONFIG)
 def sweep(
+    context: typer.Context,
     config: ConfigFile,
     override: Overrides = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Delete the sweep in `output` first.")] = False,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Give the failed trials another go.")] = False,
 ) -> None:
     """Run or resume a Tune sweep, then average each trial's n best."""
-    from raytrain.config import Config
-
-    loaded = Config.load(config, override or ())
+    loaded, _ = _load(config, override, context.args)
     from raytrain import tune
 
     print(printable(tune.sweep(loaded, overwrite=overwrite, retry_failed=retry_failed).summary()))
@@ -100,7 +102,7 @@ def average(
     n: Annotated[str | None, typer.Option("--n", metavar="3,5", help="How many epochs each average takes.")] = None,
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Where the average goes.")] = None,
 ) -> None:
-    """Average a run's n best epochs, also while it trains, or weight files."""
+    """Average a run's n best epochs, or weight files. The run may still be training."""
     from raytrain import averaging
 
     with Display() as show:
@@ -123,15 +125,24 @@ def evaluate(
     print(json.dumps({name: score if math.isfinite(score) else None for name, score in scores.items()}))
 
 
-@app.command()
-def check(config: ConfigFile, override: Overrides = None) -> None:
-    """Check config and data, and print the plan's figures, without a cluster."""
-    from raytrain.config import Config
+@app.command(context_settings=_TAKES_CONFIG)
+def check(context: typer.Context, config: ConfigFile, override: Overrides = None) -> None:
+    """Check config and data, and print the plan's figures. Needs no cluster."""
+    loaded, _ = _load(config, override, context.args)
+    _check(loaded)
 
-    _check(Config.load(config, override or ()))
+
+def _load(path: str, overrides: list[str] | None, extra: list[str]) -> "tuple[Config, Action]":
+    if extra:
+        raise InputError(f"'{extra[0]}' is one argument too many; give one config, and -o before each key=value")
+    from raytrain.config.loading import read_file
+    from raytrain.config.schema import Config, checked
+
+    config = read_file(path, overrides or ())
+    return checked(Config, config), config.action
 
 
-def _check(config: Any) -> None:
+def _check(config: "Config") -> None:
     from raytrain import checking
 
     with Display() as show:
@@ -178,7 +189,7 @@ def export(
     data: Annotated[str | None, typer.Option(metavar="PATH", help="Data for the check. Default: the run's.")] = None,
     task: TaskClass = None,
 ) -> None:
-    """Write a model for inference, and check its outputs against the original's."""
+    """Write a model for inference. Its outputs are checked against the original's."""
     from raytrain import exporting
 
     with Display() as show:
@@ -188,7 +199,7 @@ def export(
 
 @app.command()
 def report(folder: Annotated[str, typer.Argument(metavar="RUN_OR_SWEEP")]) -> None:
-    """Write report.html."""
+    """Write report.html, with the curves and scores of a run or sweep."""
     from raytrain import reporting
 
     print(printable(reporting.report(folder)))
@@ -205,7 +216,7 @@ def init(folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new or 
 @app.command()
 def schema() -> None:
     """Print the config's JSON Schema, for editors."""
-    from raytrain.config.reference import json_schema
+    from raytrain.config.editors import json_schema
 
     print(json.dumps(json_schema(), indent=2))
 
@@ -233,10 +244,11 @@ def _run(arguments: Sequence[str] | None) -> NoReturn:
         except Interrupted as interruption:
             _fail(str(interruption), 128 + interruption.signum)
         except (InputError, RunError) as error:
-            _fail("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), 2 - isinstance(error, RunError))
+            lines = [f"error: {error}", *getattr(error, "__notes__", ())]
+            _fail("\n".join(lines), 2 if isinstance(error, InputError) else 1)
         except Exception as error:
             if type(error).__module__.partition(".")[0] in ("click", "typer"):
-                raise
+                raise  # a usage error, or the end of --help
             from raytrain.cluster.failures import users_traceback
 
             _fail(users_traceback(error), 1)

@@ -23,8 +23,14 @@ class Interrupted(KeyboardInterrupt):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of an error message about a misspelt name: the nearest known one, or else all of them."""
+    names = sorted({candidate.lower(): candidate for candidate in known}.values())
+    if not names:
+        return "there are none"
+    return did_you_mean(name, names).removeprefix("; ") or f"the choices are {', '.join(names)}"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """`; did you mean ...?` if a known name is near, else nothing. For names that are too many to list."""
     names = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), names, n=1)
-    if nearest:
-        return f"did you mean '{names[nearest[0]]}'?"
-    return f"the choices are {', '.join(sorted(names.values()))}" if names else "there are none"
+    return f"; did you mean '{names[nearest[0]]}'?" if nearest else ""

@@ -5,10 +5,11 @@ import importlib.util
 import inspect
 import os
 import sys
+import traceback
 from hashlib import blake2b
 from types import ModuleType
 
-from raytrain.errors import InputError, suggest
+from raytrain.errors import InputError, RunError, did_you_mean, suggest
 from raytrain.files import Location
 
 _loaded: dict[str, tuple[bytes, ModuleType]] = {}
@@ -77,7 +78,8 @@ def _import_file(file: str, key: str) -> ModuleType:
     if str(location) in _shipped:
         return importlib.import_module(_shipped[str(location)])
     if not location.exists():
-        raise InputError(f"{key}: '{location.name}' not found (looked in {location.parent})")
+        hint = did_you_mean(location.name, [name for name in location.parent.names() if name.endswith(".py")])
+        raise InputError(f"{key}: '{location.name}' not found (looked in {location.parent}){hint}")
     path, source = str(location), location.read_bytes()
     if path in _loaded and _loaded[path][0] == source:
         return _loaded[path][1]
@@ -91,10 +93,15 @@ def _import_file(file: str, key: str) -> ModuleType:
         importlib.invalidate_caches()
     if not _imports_as(name, path):
         name = f"{name.replace('.', '_')}_{blake2b(path.encode(), digest_size=4).hexdigest()}"
+    try:
+        code = compile(source, path, "exec")
+    except SyntaxError as error:  # its traceback would hold none of the user's frames
+        details = "".join(traceback.format_exception_only(error)).rstrip()
+        raise RunError(f"{key}: {location.name} is not valid Python:\n{details}") from None
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = path
     try:
-        exec(compile(source, path, "exec"), module.__dict__)
+        exec(code, module.__dict__)
     except BaseException:
         del sys.modules[name]
         raise

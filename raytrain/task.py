@@ -87,10 +87,12 @@ def build_task(config: Config) -> Task:
     if cls.build_model is Task.build_model:
         raise InputError(f"task: {cls.__name__} has no build_model method; add one that returns a torch.nn.Module")
     if inspect.signature(cls).parameters:
-        return cls(config.options)
-    task = cls.__new__(cls)  # its own constructor takes nothing, and finds `self.options` there
-    task.options = dict(config.options)
-    cls.__init__(task)
+        task = cls(config.options)
+    else:
+        task = cls.__new__(cls)  # its own constructor takes nothing, and finds `self.options` there
+        task.options = dict(config.options)
+        cls.__init__(task)
+    _check_methods(task)
     return task
 
 
@@ -103,10 +105,24 @@ def find_task(name: str) -> type[Task]:
     installed = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
     if name in installed:
         return load_class(installed[name], Task, "task")
+    if name.endswith(".py"):
+        raise InputError(f"task: '{name}' names no class; write {name}:Class")
     known = [*_registry, *installed]
     raise InputError(
         f"task: no task is registered as '{name}'; {suggest(name, known) if known else 'write file.py:Class'}"
     )
+
+
+def _check_methods(task: Task) -> None:
+    """Else the call would fail deep in raytrain, after the start of the cluster, with no frame of the user's."""
+    for name, method in vars(Task).items():
+        if name.startswith("_") or not overrides(task, name):
+            continue
+        arguments = list(inspect.signature(method).parameters)
+        try:
+            inspect.signature(getattr(task, name), follow_wrapped=False).bind(*arguments[1:])
+        except TypeError:
+            raise InputError(f"task: {type(task).__name__}.{name} must take ({', '.join(arguments)})") from None
 
 
 @lru_cache(maxsize=64)

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -47,12 +48,32 @@ def test_train_average_and_evaluate_put_results_on_stdout_and_progress_on_stderr
         ("evaluate gone", "run 'gone' not found"),
         ("evaluate .", "is not a run"),
         ("train", "CONFIG"),
+        ("train tyo.yaml", "did you mean 'toy.yaml'"),
+        ("check .", "toy.yaml"),
+        ("train toy.yaml -o seed=1 train.epochs=3", "-o before each key=value"),
+        ("train toy.yaml -o task=toy.py", "write toy.py:Class"),
     ],
 )
 def test_a_wrong_input_exits_2_with_a_message(run, line, message):
     status, out, err = run(line)
     assert (status, out) == (2, "")
     assert message in err
+    assert "Traceback" not in err
+
+
+def test_a_config_may_come_through_a_pipe(run, tmp_path):
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w") as pipe:
+        pipe.write((tmp_path / "toy.yaml").read_text())
+        pipe.close()
+        assert run(f"train /dev/fd/{reading} -o train.epochs=1 -o report=false")[0] == 0
+
+
+def test_a_syntax_error_in_the_task_shows_only_its_own_line(run, tmp_path):
+    (tmp_path / "open.py").write_text("LABELS = [\n")
+    status, _, err = run("train toy.yaml -o task=open.py:Task")
+    assert status == 1
+    assert 'open.py", line 1' in err and "never closed" in err
     assert "Traceback" not in err
 
 

@@ -37,6 +37,17 @@ def test_help_lists_the_commands_and_imports_nothing_heavy():
     assert listed >= {"train", "sweep", "average", "evaluate", "check", "export", "report", "init"}
 
 
+def test_a_config_error_imports_only_what_reads_a_config(tmp_path):
+    (tmp_path / "bad.yaml").write_text("{task: a.py:A, output: exp, data: {train: a.csv, batch_size: 1}, trian: {}}")
+    command = [sys.executable, "-Ximporttime", "-m", "raytrain", "train", tmp_path / "bad.yaml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 2 and "did you mean 'train'" in done.stderr
+    assert not imported & {"torch", "numpy", "ray", "pyarrow", "rich", "matplotlib", "raytrain.config.descriptions"}
+    parts = {name.split(".")[1] for name in imported if name.startswith("raytrain.")}
+    assert parts == {"cli", "config", "display", "errors", "files", "lazy", "references", "text"}
+
+
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_bash_completes_commands_and_options():
     script = """

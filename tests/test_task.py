@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from raytrain import InputError, Task
-from raytrain.task import find_task
+from raytrain import Config, InputError, Task
+from raytrain.task import build_task, find_task
 from tests.toy import Net, Toy
 
 SOURCE = "from raytrain import Task\nclass Mine(Task):\n    answer = {}\nclass Other: pass\n"
@@ -40,6 +40,16 @@ def test_a_wrong_reference_is_explained(tmp_path, name, message):
     (tmp_path / "a.py").write_text(SOURCE.format(0))
     with pytest.raises(InputError, match=message):
         find_task(name.format(tmp_path))
+
+
+def test_a_method_with_other_arguments_is_refused_before_it_is_called():
+    class Short(Toy):
+        def transform(self, chunk):
+            return chunk
+
+    config = Config.from_dict({"task": Short, "output": "exp", "data": {"train": "a.csv", "batch_size": 1}})
+    with pytest.raises(InputError, match=r"Short.transform must take \(self, chunk, rng, training\)"):
+        build_task(config)
 
 
 def test_the_default_step_names_a_field_that_the_model_needs():

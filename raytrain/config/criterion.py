@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from raytrain.errors import InputError
 
@@ -38,4 +38,14 @@ class Criterion:
         return self.phase.partition("_")[2]
 
 
-CriterionText = Annotated[str, AfterValidator(lambda text: str(Criterion.parse(text)))]
+def _as_text(value: Any) -> Any:
+    """With a space after its colon, a criterion is a mapping to YAML."""
+    if not isinstance(value, dict):
+        return value
+    if len(value) != 1:
+        raise ValueError("should be a criterion such as valid.loss:min, or for checkpoint.best a list of them")
+    ((name, mode),) = value.items()
+    return f"{name}:{mode}"
+
+
+CriterionText = Annotated[str, BeforeValidator(_as_text), AfterValidator(lambda text: str(Criterion.parse(text)))]

@@ -8,8 +8,6 @@ from raytrain.config.chunk import ChunkConfig
 from raytrain.config.section import Positive, Section
 from raytrain.config.source import Source, as_sources
 
-__all__ = ["ChunkConfig", "DataConfig", "Source"]
-
 
 class DataConfig(Section):
     train: Annotated[list[Source], BeforeValidator(as_sources), Field(min_length=1)]

@@ -1,12 +1,12 @@
 """The config's JSON Schema. pydantic describes the long forms; the loader also takes short ones, added here."""
 
-from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BeforeValidator
 
+from raytrain.config.descriptions import descriptions
 from raytrain.config.schema import Config
-from raytrain.config.section import OneOrMany, Section
+from raytrain.config.section import OneOrMany, Section, sections_in
 from raytrain.config.source import Source, as_sources
 from raytrain.config.sweep import TrialSchedulerConfig
 from raytrain.config.train import InitConfig, Named
@@ -25,6 +25,8 @@ def json_schema() -> Schema:
     for section in sections(Config):
         own = schema if section is Config else definitions[section.__name__]
         own.pop("title", None)
+        for name, text in descriptions(section).items():
+            own["properties"][name]["description"] = text
         for name, field in section.model_fields.items():
             entry = own["properties"][name]
             entry.pop("title", None)
@@ -47,26 +49,18 @@ def json_schema() -> Schema:
         if section is TrialSchedulerConfig:
             own["properties"]["name"]["enum"] += ["none", "fifo"]
             _also(own, {"enum": own["properties"]["name"]["enum"]})
-        elif section in (InitConfig, Source) or (issubclass(section, Named) and "name" in section.model_fields):
-            _also(own, {"type": "string"}, *[_TRIPLES] * (section is Source))
+        elif section is Source:
+            _also(own, {"type": "string"}, _TRIPLES)
+        elif section is InitConfig or (issubclass(section, Named) and "name" in section.model_fields):
+            _also(own, {"type": "string"})
     about = {"title": "raytrain config", "description": "A run's task, data, training and cluster."}
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema, **about}
 
 
 def sections(root: type[Section]) -> list[type[Section]]:
     """`root` and every section below it, each once."""
-    below = (
-        found for field in root.model_fields.values() for each in held(field.annotation) for found in sections(each)
-    )
-    return list(dict.fromkeys([root, *below]))
-
-
-def held(annotation: Any) -> Iterator[type[Section]]:
-    """The sections that a key's type names."""
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from held(argument)
+    children = [child for field in root.model_fields.values() for child in sections_in(field.annotation)]
+    return list(dict.fromkeys([root, *(below for child in children for below in sections(child))]))
 
 
 def _also(entry: Schema, *others: Schema, instead: Schema | None = None) -> None:
@@ -89,7 +83,7 @@ def _take_required(section: type[Section], own: Schema, definitions: Schema) -> 
     inner = {
         name: _take_required(each, definitions[each.__name__], definitions)
         for name, field in section.model_fields.items()
-        for each in held(field.annotation)
+        for each in sections_in(field.annotation)
         if getattr(field.annotation, "__origin__", None) is not list  # a list replaces the base's whole
     }
     required = [name for name, field in section.model_fields.items() if field.is_required()]

@@ -1,16 +1,17 @@
 """From a file or a mapping, in any layout and with any base files, to the native schema's values."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from raytrain.config import espnet, paddlex
 from raytrain.config.paddlex import Action
-from raytrain.config.translation import DEFAULT, Layer, Setting, Translation
+from raytrain.config.translation import DEFAULT, OVERRIDES, Layer, Setting, Translation
 from raytrain.config.values import apply_overrides, merge, parse_overrides, resolve_paths
 from raytrain.config.yaml_text import MAX_BYTES, parse_yaml
-from raytrain.errors import InputError
+from raytrain.errors import InputError, did_you_mean
 from raytrain.files import Location
 from raytrain.text import decode_text
 
@@ -18,21 +19,22 @@ Overrides = Iterable[str] | Mapping[str, Any]
 MAX_BASES = 16
 
 
-def read_config(file: Location, overrides: Overrides = ()) -> dict[str, Any]:
-    return _native(_file_layers(file, ()), parse_overrides(overrides))
+@dataclass(frozen=True)
+class Unchecked:
+    """A config that has been read, in the native layout. Paths from overrides are still relative."""
+
+    values: dict[str, Any]
+    name: str
+    layers: Sequence[Layer] = ()  # so that an error can name the file or override that gave a key
+    action: Action = Action()  # noqa: RUF009
 
 
-def native_values(values: Mapping[str, Any], folder: Location, overrides: Overrides = ()) -> dict[str, Any]:
-    """Paths in `values` are relative to `folder`. Those in `overrides` are left for the working directory."""
-    return _native(_layers(values, folder, "config", ()), parse_overrides(overrides))
+def read_file(path: str | os.PathLike[str], overrides: Overrides = ()) -> Unchecked:
+    return _native(_file_layers(Location.of(path), ()), parse_overrides(overrides))
 
 
-def requested_action(path: str | os.PathLike[str], overrides: Overrides = ()) -> Action:
-    """What `raytrain train` is to do with this file: a PaddleX file's `Global.mode` may name another command."""
-    files = _file_layers(Location.of(path), ())
-    if _layout(files) is not paddlex:
-        return Action()
-    return paddlex.action(_gather(paddlex, files, parse_overrides(overrides)))
+def read_values(values: Mapping[str, Any], overrides: Overrides = ()) -> Unchecked:
+    return _native(_layers(values, Location.of("."), "config", ()), parse_overrides(overrides))
 
 
 def _file_layers(file: Location, chain: tuple[Location, ...]) -> list[Layer]:
@@ -40,7 +42,7 @@ def _file_layers(file: Location, chain: tuple[Location, ...]) -> list[Layer]:
     if file in chain or len(chain) > MAX_BASES:
         names = " -> ".join(each.name for each in (*chain, file))
         raise InputError(f"base files go in a circle, or more than {MAX_BASES} deep: {names}")
-    return _layers(read_mapping(file), file.parent, file.name, (*chain, file))
+    return _layers(_read_mapping(file), file.parent, file.name, (*chain, file))
 
 
 def _layers(values: Mapping[str, Any], folder: Location, name: str, chain: tuple[Location, ...]) -> list[Layer]:
@@ -55,20 +57,26 @@ def _layout(files: list[Layer]) -> ModuleType | None:
     return next((layout for layout in (paddlex, espnet) if any(layout.recognises(each.values) for each in files)), None)
 
 
-def _native(files: list[Layer], overrides: dict[str, Any]) -> dict[str, Any]:
-    layout = _layout(files)
+def _native(files: list[Layer], overrides: dict[str, Any]) -> Unchecked:
+    layout, name = _layout(files), files[-1].name
+    last = [_override_layer(overrides)] if overrides else []
     if layout is None:
-        return _stack(files, overrides, [])
+        return Unchecked(_stack(files, overrides, []), name, [*files, *last])
     if layout is paddlex and (base := _gather(layout, files, overrides).path(paddlex.BASE_KEY)):
         files = [*_file_layers(Location.of(base), ()), *files]
     translation = _gather(layout, files, overrides)
     layout.translate(translation)
-    translation.warn(files[-1].name)
+    translation.warn(name)
     native_files, native_overrides = _part(layout, files, overrides, foreign=False)
     values = _stack(native_files, native_overrides, translation.settings)
     given = [*(each.values for each in files), [key.partition(".")[0] for key in overrides]]
     hooks_layer = max((at for at, keys in enumerate(given) if "hooks" in keys), default=DEFAULT)
-    return {**values, "hooks": _with_hooks(values.get("hooks"), hooks_layer, translation.hooks)}
+    values["hooks"] = _with_hooks(values.get("hooks"), hooks_layer, translation.hooks)
+    return Unchecked(values, name, [*files, *last], paddlex.action(translation) if layout is paddlex else Action())
+
+
+def _override_layer(overrides: dict[str, Any]) -> Layer:
+    return Layer(apply_overrides({}, overrides), Location.of("."), OVERRIDES)
 
 
 def _part(
@@ -83,7 +91,7 @@ def _part(
 
 def _gather(layout: ModuleType, files: list[Layer], overrides: dict[str, Any]) -> Translation:
     own_files, own_overrides = _part(layout, files, overrides, foreign=True)
-    layers = [*own_files, Layer(apply_overrides({}, own_overrides), Location.of("."), "-o")]
+    layers = [*own_files, _override_layer(own_overrides)]
     origins = {key: at for at, layer in enumerate(layers) for key in layout.flatten(layer.values)}
     values = layout.flatten(_stack(own_files, own_overrides, []))
     return Translation(values, origins, layers, _stack(*_part(layout, files, overrides, foreign=False), []))
@@ -117,11 +125,15 @@ def _with_hooks(native: Any, native_layer: int, translated: list[Setting]) -> li
     return hooks
 
 
-def read_mapping(file: Location) -> dict[str, Any]:
+def _read_mapping(file: Location) -> dict[str, Any]:
     if not file.exists():
-        raise InputError(f"config '{file.name}' not found (looked in {file.parent})")
+        hint = did_you_mean(file.name, file.parent.names())
+        raise InputError(f"config '{file.name}' not found (looked in {file.parent}){hint}")
     if file.is_dir():
-        raise InputError(f"{file} is a folder; give a config file")
+        inside = [f", such as {file / name}" for name in file.names() if name.endswith((".yaml", ".yml"))]
+        raise InputError(f"{file} is a folder; give a config file{inside[0] if inside else ''}")
+    if file.name.endswith(".py"):
+        raise InputError(f"{file.name} is Python; give a YAML config, which names it as task: {file.name}:Class")
     try:
         with file.open() as stream:
             raw = stream.read(MAX_BYTES + 1)

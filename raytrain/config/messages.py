@@ -1,42 +1,75 @@
-"""The schema's findings, as lines that name the key and the cure."""
+"""The schema's findings, as lines that name the place, the key and the cure."""
 
 import difflib
-from collections.abc import Iterator
-from typing import Any, get_args
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
+from raytrain.config.section import Section, sections_in
+from raytrain.config.translation import OVERRIDES, Layer
 from raytrain.errors import suggest
 
 MAX_LINES = 10
+# Where pydantic's words are Python's, not YAML's.
+_WANTED = {
+    "model_type": "should be a mapping",
+    "dict_type": "should be a mapping",
+    "tuple_type": "should be a list",
+    "int_from_float": "should be a whole number",
+}
 
 
-def explain(error: ValidationError, schema: type[BaseModel], where: str) -> str:
+def explain(error: ValidationError, schema: type[Section], where: str, layers: Sequence[Layer] = ()) -> str:
+    """Each line begins with the layer that gave its key, or else with `where`."""
     found: dict[str, list[str]] = {}
+    places: dict[str, str] = {}
     for problem in error.errors():
         key, section = _follow(schema, problem["loc"], last_is_key=problem["type"] == "extra_forbidden")
         found.setdefault(key, []).append(_describe(problem, key, section, schema))
+        places[key] = _place(problem, key, layers) or where
     # A value that fits no member of a union is reported once for each; the deepest finding is the one that helps.
     deepest = [key for key in found if not any(other.startswith(f"{key}.") for other in found)]
-    lines = [f"{where}: {key}{': ' if key else ''}{_either(found[key])}" for key in deepest]
+    lines = [_line(places[key], key, _either(found[key])) for key in deepest]
     more = [f"and {len(lines) - MAX_LINES} more"] if len(lines) > MAX_LINES else []
     return "\n".join([*lines[:MAX_LINES], *more])
 
 
-def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    """The sections that a key of this type can hold."""
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from sections_in(argument)
+def _line(place: str, key: str, text: str) -> str:
+    if not key:
+        return f"{place}: {text}"
+    return f"{place} {key}: {text}" if place == OVERRIDES else f"{place}: {key}: {text}"
+
+
+def _place(problem: ErrorDetails, key: str, layers: Sequence[Layer]) -> str:
+    """The last layer that gave the key. Where a section's keys disagree, it may be any that gave one of them."""
+    parts = [part for part in key.split(".") if part and not part.isdigit()]
+    names = [layer.name for layer in layers if _gives(layer.values, parts)]
+    disagree = problem["type"] == "value_error" and isinstance(problem["input"], Mapping)
+    return " and ".join(names if disagree else names[-1:])
+
+
+def _gives(value: Any, parts: list[str]) -> bool:
+    """Whether `value` has a say in the key, in any entry of the lists on the way."""
+    if not parts:
+        return True
+    if isinstance(value, list | tuple):
+        return any(_gives(entry, parts) for entry in value)
+    if isinstance(value, Mapping):  # an override names an entry by its position
+        return any(
+            _gives(inner, parts[1:]) if name == parts[0] else str(name).isdigit() and _gives(inner, parts)
+            for name, inner in value.items()
+        )
+    return value is not None  # a short form, such as an optimizer's name
 
 
 def _follow(
-    schema: type[BaseModel], location: tuple[int | str, ...], last_is_key: bool
-) -> tuple[str, type[BaseModel] | None]:
+    schema: type[Section], location: tuple[int | str, ...], last_is_key: bool
+) -> tuple[str, type[Section] | None]:
     """The dotted key of a finding, without pydantic's names for union members, and the section that it is in."""
     parts: list[str] = []
-    section: type[BaseModel] | None = schema
+    section: type[Section] | None = schema
     for at, part in enumerate(location):
         if isinstance(part, int) or (last_is_key and at == len(location) - 1):
             parts.append(str(part))
@@ -46,18 +79,18 @@ def _follow(
     return ".".join(parts), section
 
 
-def _describe(problem: Any, key: str, section: type[BaseModel] | None, schema: type[BaseModel]) -> str:
+def _describe(problem: ErrorDetails, key: str, section: type[Section] | None, schema: type[Section]) -> str:
     if problem["type"] == "missing":
         return "this key is required"
     if problem["type"] == "extra_forbidden" and section is not None:
         return f"unknown key; {_nearest(str(problem['loc'][-1]), key, section, schema)}"
     if problem["type"] == "value_error":
         return problem["msg"].removeprefix("Value error, ")
-    wanted = "should be a mapping" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
-    return f"{wanted.partition(', unable to')[0]}, not {repr(problem['input'])[:80]}"
+    wanted = _WANTED.get(problem["type"]) or problem["msg"].removeprefix("Input ").partition(", unable to")[0]
+    return f"{wanted}, not {repr(problem['input'])[:80]}"
 
 
-def _nearest(name: str, key: str, section: type[BaseModel], schema: type[BaseModel]) -> str:
+def _nearest(name: str, key: str, section: type[Section], schema: type[Section]) -> str:
     """The nearest key of this section; failing that, a key that was put in the wrong section."""
     everywhere = list(_keys(schema))
     elsewhere = [each for each in everywhere if each == name or each.endswith(f".{name}")]
@@ -69,7 +102,7 @@ def _nearest(name: str, key: str, section: type[BaseModel], schema: type[BaseMod
     return suggest(name, section.model_fields)
 
 
-def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
         for inner in sections_in(field.annotation):

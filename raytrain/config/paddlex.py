@@ -65,7 +65,6 @@ def action(file: Translation) -> Action:
 
 def translate(file: Translation) -> None:
     _check_keys(file)
-    action(file)
     file.set("task", _task(file), "Global.model")
     output = file.path("Global.output") or str(file.layers[-2].folder / "output")
     file.set("output", output, "Global.output")

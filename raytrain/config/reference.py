@@ -9,13 +9,11 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from raytrain.config.editors import held, json_schema
+from raytrain.config.descriptions import descriptions
 from raytrain.config.loading import MAX_BASES
 from raytrain.config.schema import Config
-from raytrain.config.section import Section
+from raytrain.config.section import Section, sections_in
 from raytrain.config.yaml_text import MAX_BYTES, MAX_DEPTH, MAX_VALUES
-
-__all__ = ["json_schema", "reference_page"]
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "text", dict: "mapping"}
 _INTRODUCTION = f"""\
@@ -63,11 +61,12 @@ def _tables(section: type[Section], path: str, places: dict[type[Section], str])
     """The section's table, then those below it. A section that two keys take is described under the first."""
     new = {}
     for name, field in section.model_fields.items():
-        for each in held(field.annotation):
+        for each in sections_in(field.annotation):
             if each not in places:
                 places[each] = new[each] = f"{path}.{name}".lstrip(".")
+    meanings = {name: " ".join(text.split()).replace("|", "\\|") for name, text in descriptions(section).items()}
     rows = [
-        f"| `{name}` | {_type(field.annotation, places)} | {_default(field)} | {_meaning(field)} |"
+        f"| `{name}` | {_type(field.annotation, places)} | {_default(field)} | {meanings.get(name, '')} |"
         for name, field in section.model_fields.items()
     ]
     heading = f"{'###' if '.' in path else '##'} `{path}`" if path else "## Top level"
@@ -100,10 +99,6 @@ def _default(field: FieldInfo) -> str:
     if value in (None, "", [], {}) or isinstance(value, Section):
         return ""
     return f"`{value if isinstance(value, str) else json.dumps(value).removesuffix('.0')}`"
-
-
-def _meaning(field: FieldInfo) -> str:
-    return " ".join((field.description or "").split()).replace("|", "\\|")
 
 
 if __name__ == "__main__":

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, ValidationError, WithJsonSchema, field_validator, model_validator
 
 from raytrain.config.cluster import ClusterConfig
 from raytrain.config.criterion import Criterion
 from raytrain.config.data import DataConfig
-from raytrain.config.loading import Overrides, native_values, read_config
+from raytrain.config.loading import Overrides, Unchecked, read_file, read_values
 from raytrain.config.messages import explain
 from raytrain.config.section import Count, OneOrMany, Section
 from raytrain.config.sweep import SweepConfig
@@ -20,6 +20,8 @@ from raytrain.config.values import apply_overrides, resolve_paths
 from raytrain.config.yaml_text import plain_data
 from raytrain.errors import InputError
 from raytrain.files import Location
+
+Checked = TypeVar("Checked", bound=Section)
 
 
 class Config(Section):
@@ -51,13 +53,12 @@ class Config(Section):
     @classmethod
     def load(cls, path: str | os.PathLike[str], overrides: Overrides = ()) -> Self:
         """Read a YAML or JSON file. `overrides` are `key=value` texts, or a mapping from dotted keys to values."""
-        location = Location.of(path)
-        return cls._checked(read_config(location, overrides), location.name)
+        return checked(cls, read_file(path, overrides))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], overrides: Overrides = ()) -> Self:
         """Like `load`, with paths relative to the working directory."""
-        return cls._checked(native_values(values, Location.of("."), overrides), "config")
+        return checked(cls, read_values(values, overrides))
 
     @classmethod
     def of(cls, config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> Config:
@@ -68,7 +69,7 @@ class Config(Section):
 
     def override(self, overrides: Overrides) -> Self:
         """A copy with some keys changed."""
-        return self._checked(apply_overrides(_values(self), overrides), "config")
+        return checked(type(self), Unchecked(apply_overrides(_values(self), overrides), "config"))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as in a run's config.yaml. A class becomes a reference, any other object its type's name."""
@@ -79,13 +80,6 @@ class Config(Section):
         """`checkpoint.best`, or its default."""
         default = "valid.loss:min" if self.data.valid else "train.loss:min"
         return [Criterion.parse(text) for text in dict.fromkeys(self.checkpoint.best or [default])]
-
-    @classmethod
-    def _checked(cls, values: dict[str, Any], where: str) -> Self:
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise InputError(explain(error, cls, where)) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -113,6 +107,13 @@ class Config(Section):
             if modes.setdefault(criterion.name, criterion.mode) != criterion.mode:
                 raise ValueError(f"checkpoint.best has {criterion.name} with both min and max; keep one")
         return self
+
+
+def checked(schema: type[Checked], config: Unchecked) -> Checked:
+    try:
+        return schema.model_validate(config.values)
+    except ValidationError as error:
+        raise InputError(explain(error, schema, config.name, config.layers)) from None
 
 
 def _values(value: Any) -> Any:

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from raytrain.config.criterion import CriterionText
 from raytrain.config.section import OneOrMany, Positive, Section
-from raytrain.errors import suggest
+from raytrain.errors import did_you_mean, suggest
 
 LISTS = ("grid", "choice")
 RANGES = ("uniform", "loguniform", "randint")
@@ -114,9 +114,8 @@ def _entries(space: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]
             else:
                 yield from _entries(entry, f"{key}.")
         elif isinstance(entry, list | tuple):
-            near = suggest(str(name), (*LISTS, *RANGES))
-            if prefix and near.startswith("did you mean"):
-                raise ValueError(f"{prefix[:-1]} has the unknown kind '{name}'; {near}")
+            if prefix and (hint := did_you_mean(str(name), (*LISTS, *RANGES))):
+                raise ValueError(f"{prefix[:-1]} has the unknown kind '{name}'{hint}")
             raise ValueError(f"{key} is a bare list; put one of {', '.join((*LISTS, *RANGES))} before it")
         elif entry is not None:
             yield key, entry
@@ -130,9 +129,9 @@ def _values(key: str, kind: str, given: Any) -> list[Any]:
         if not values:
             raise ValueError(f"{key}: {kind} needs at least one value")
         return values
-    numbers = int if kind == "randint" else int | float
+    numbers, wanted = (int, "whole numbers") if kind == "randint" else (int | float, "numbers")
     if len(values) != 2 or not all(isinstance(end, numbers) and math.isfinite(end) for end in values):
-        raise ValueError(f"{key}: {kind} takes two {'whole ' * (kind == 'randint')}numbers, [low, high], not {values}")
+        raise ValueError(f"{key}: {kind} takes two {wanted}, [low, high], not {values}")
     if values[0] >= values[1]:
         raise ValueError(f"{key}: {kind} takes [low, high], with low below high, not {values}")
     if kind == "loguniform" and values[0] <= 0:

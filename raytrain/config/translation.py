@@ -11,6 +11,7 @@ from raytrain.errors import InputError
 from raytrain.files import Location
 
 DEFAULT = -1  # the layer of a setting that no file made: everything else wins over it
+OVERRIDES = "-o"  # the name of the last layer
 
 
 class ConfigWarning(UserWarning):

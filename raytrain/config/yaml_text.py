@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -19,22 +19,21 @@ _PASTED_SPACE = re.compile(r"(?m)^[ \u00a0-]+|:\u00a0+")  # no-break spaces from
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Keys are checked here, as written: later a mapping also holds those that `<<` brought, which may repeat."""
+        node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, _ in node.value if id(node) not in self.merged else ():
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        self.merged.add(id(node))  # from here on it also holds the keys that `<<` brought, which may repeat
-        super().flatten_mapping(node)
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self.merged: set[int] = set()
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
+                continue
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            if node.flow_style and key.style is None and value.value == "" and re.search("[:=]", key.value):
+                cure = re.sub(r"\s*[:=]\s*", ": ", key.value, count=1)
+                problem = f"'{key.value}' would be a key with no value; write {cure}"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return node
 
 
 class _Dumper(yaml.SafeDumper):
@@ -58,13 +57,25 @@ def parse_yaml(text: str, where: str) -> Any:
         _check_size(text, where)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cure = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
-        raise InputError(f"{where}{line}: not valid YAML: {error.problem}{cure}") from None
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+        raise InputError(f"{where}{line}: not valid YAML: {error.problem}{_cure(error)}") from None
     except InputError:
         raise
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{where}: not valid YAML: {error}") from None
+
+
+def _cure(error: yaml.MarkedYAMLError) -> str:
+    """The parser often stumbles only on a line after the slip."""
+    problem, context = str(error.problem), str(error.context)
+    if "'\\t'" in problem:
+        return "; indent with spaces"
+    if error.context_mark and ("flow" in context or "quoted" in context):
+        opened = error.context_mark.line + 1
+        return f"; close the {'quote' if 'quoted' in context else 'bracket'} that line {opened} opens"
+    if "mapping values" in problem or "block" in context or "simple key" in context:
+        return "; here and on the line above, write `key: value`, and indent the keys of a section alike"
+    return ""
 
 
 def dump_yaml(values: Any) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain.config.data import ChunkConfig, DataConfig
+from raytrain.config import ChunkConfig, DataConfig
 from raytrain.data.corpora import Corpora
 from raytrain.data.cutting import Cutting
 from raytrain.data.plan import Catalog

@@ -46,3 +46,29 @@ def test_a_wrong_base_is_named(tmp_path, base, message):
     (tmp_path / "a.yaml").write_text(f"base: {base}")
     with pytest.raises(InputError, match=message):
         Config.load(tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "start"),
+    [
+        ("", "train.epoch=3", "-o train.epoch: unknown key"),
+        ("train: {epochs: 2}", "train.epochs=ten", "-o train.epochs: should be"),
+        ("", "data.train.weight=-1", "-o data.train.0.weight: "),
+        ("hooks: [ema]", "hooks.0.priority=[]", "-o hooks.0.priority: "),
+        ("train: {epochs: 0}", "train.steps=3", "child.yaml: train.epochs: "),
+        ("", "data.chunk.short=pad", "child.yaml: data.chunk.length: this key is required"),
+        ("", "cluster.workers=[4,1]", "-o cluster: workers is"),
+        ("data: {epoch_steps: 1}", "data.epoch_records=1", "base.yaml and child.yaml and -o: data: "),
+    ],
+)
+def test_an_error_names_the_file_or_the_override_that_gave_the_key(tmp_path, text, override, start):
+    with pytest.raises(InputError) as refused:
+        child(tmp_path, text, [override])
+    assert str(refused.value).startswith(start)
+
+
+def test_an_error_in_a_base_names_the_base(tmp_path):
+    (tmp_path / "base.yaml").write_text(BASE.replace("epochs", "epoks"))
+    (tmp_path / "child.yaml").write_text("base: base.yaml\ntrain: {steps: 3}")
+    with pytest.raises(InputError, match=r"^base\.yaml: train\.epoks: "):
+        Config.load(tmp_path / "child.yaml")

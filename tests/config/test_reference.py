@@ -6,8 +6,10 @@ from jsonschema import Draft7Validator
 
 from raytrain import Config, InputError
 from raytrain.config import espnet, paddlex
-from raytrain.config.editors import held, sections
-from raytrain.config.reference import json_schema, reference_page
+from raytrain.config.descriptions import descriptions
+from raytrain.config.editors import json_schema, sections
+from raytrain.config.reference import reference_page
+from raytrain.config.section import sections_in
 
 ROOT = Path(__file__).parents[2]
 FILES = [*sorted(ROOT.glob("examples/*/*.yaml")), ROOT / "raytrain/starter/project/config.yaml"]
@@ -100,9 +102,10 @@ def test_every_key_is_described():
         f"{section.__name__}.{name}"
         for section in sections(Config)
         for name, field in section.model_fields.items()
-        if not field.description and not any(held(field.annotation))
+        if name not in descriptions(section) and not any(sections_in(field.annotation))
     ]
     assert bare == []
+    assert json_schema()["properties"]["output"]["description"] == "The run folder."
 
 
 def test_the_reference_page_is_current():

@@ -69,12 +69,22 @@ def test_json_with_tabs_is_a_config(load):
         ("options: &a [*a]", "inside its own anchor"),
         ("a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "200,000 values"),
         ("#" * (1 << 20), "1 MiB at most"),
+        ("options: {hidden:32}", "line 4: .*write hidden: 32"),
+        ("options: {hidden=32}", "line 4: .*write hidden: 32"),
+        ("options: {hidden: 32\nseed: 1", "close the bracket that line 4 opens"),
+        ("train:\n  epochs:6\n  steps: 1", "line 6: .*on the line above, write `key: value`"),
+        ("cluster: {workers: -1}", "or a list, not -1"),
+        ("checkpoint: {best: {train.loss: min, train.acc: max}}", "a list of them"),
     ],
-    ids=range(17),
+    ids=range(23),
 )
 def test_a_mistake_is_named_with_its_cure(load, more, message):
     with pytest.raises(InputError, match=message):
         load(LEAST + more)
+
+
+def test_a_criterion_may_have_a_space_after_its_colon(load):
+    assert load(LEAST + "checkpoint: {best: [train.loss: min]}") == load(LEAST + "checkpoint: {best: train.loss:min}")
 
 
 def test_anchors_and_merges_work(load):
