@@ -14,6 +14,7 @@ from raytrain.hooks.history import History
 from raytrain.loop.arguments import check_arguments
 from raytrain.loop.hook import Hook, Priority
 from raytrain.loop.hook_list import STAGES
+from raytrain.loop.logger import LoggerHook
 from raytrain.references import load_class
 
 # Each stands in the module of its name.
@@ -46,13 +47,15 @@ def assemble_hooks(config: Config, given: Iterable[Hook] = ()) -> list[Hook]:
 
 
 def _build(entry: HookConfig, key: str) -> Hook:
+    base = None
     if ":" in entry.name:
         cls = load_class(entry.name, Hook, key)
     elif (name := entry.name.lower()) in BUILT_IN:
         cls = getattr(import_module(f"raytrain.hooks.{name}"), BUILT_IN[name])
+        base = LoggerHook if issubclass(cls, LoggerHook) else None
     else:
         raise InputError(f"{key}: there is no built-in hook '{entry.name}'; {suggest(entry.name, BUILT_IN)}")
-    check_arguments(cls, entry.arguments, key)
+    check_arguments(cls, entry.arguments, key, base=base)
     hook: Hook = cls(**entry.arguments)
     if entry.priority is not None:
         hook.priority = _priority(entry.priority, key)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from raytrain.display import Line, Progress
 from raytrain.errors import InputError
@@ -22,15 +23,8 @@ class Console(LoggerHook):
     """Verbosity 0 shows nothing; 1, progress and a line an epoch; 2, also a line a window; 3, those lines with the
     gradient norm, times, rows per second and peak memory."""
 
-    def __init__(
-        self,
-        verbosity: int = 1,
-        interval: int = 50,
-        by_epoch: bool = True,
-        ignore_last: bool = True,
-        reset_flag: bool = False,
-    ) -> None:
-        super().__init__(interval, by_epoch, ignore_last, reset_flag)
+    def __init__(self, verbosity: int = 1, **window: Any) -> None:
+        super().__init__(**window)
         if verbosity not in (0, 1, 2, 3):
             raise InputError(f"console: verbosity is 0, 1, 2 or 3, not {verbosity!r}")
         self.verbosity = verbosity

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raytrain.hooks.arguments import log_name
 from raytrain.hooks.log_file import FileLogger
@@ -16,15 +16,8 @@ if TYPE_CHECKING:
 class JsonLines(FileLogger):
     """Writes `logs/metrics.jsonl`: `{"kind": "step", "epoch": 1, "step": 50, "train.loss": 0.7, ...}`."""
 
-    def __init__(
-        self,
-        file: str = "metrics.jsonl",
-        interval: int | None = None,
-        by_epoch: bool | None = None,
-        ignore_last: bool | None = None,
-        reset_flag: bool | None = None,
-    ) -> None:
-        super().__init__(interval, by_epoch, ignore_last, reset_flag)
+    def __init__(self, file: str = "metrics.jsonl", **window: Any) -> None:
+        super().__init__(**window)
         self._name = log_name(file, "jsonl.file")
 
     def before_run(self, run: Run) -> None:

@@ -30,16 +30,9 @@ class MLflow(LoggerHook):
     """
 
     def __init__(
-        self,
-        tracking_uri: str | None = None,
-        experiment: str = "raytrain",
-        run_name: str | None = None,
-        interval: int | None = None,
-        by_epoch: bool | None = None,
-        ignore_last: bool | None = None,
-        reset_flag: bool | None = None,
+        self, tracking_uri: str | None = None, experiment: str = "raytrain", run_name: str | None = None, **window: Any
     ) -> None:
-        super().__init__(interval, by_epoch, ignore_last, reset_flag)
+        super().__init__(**window)
         if importlib.util.find_spec("mlflow") is None:
             raise InputError("hooks: mlflow is not installed; run pip install 'raytrain[mlflow]'")
         uri = str(tracking_uri or os.environ.get("MLFLOW_TRACKING_URI", ""))
@@ -92,9 +85,8 @@ class MLflow(LoggerHook):
         from mlflow.entities import Param
 
         where = {"store": _without_password(self.tracking_uri), "experiment": self.experiment}
-        for event in run.folder.read_events():
-            if event["kind"] == "mlflow" and where.items() <= event.items():
-                client.update_run(event["run_id"], status="RUNNING")
+        for event in reversed(run.folder.read_events()):
+            if event["kind"] == "mlflow" and where.items() <= event.items() and _reopen(client, event["run_id"]):
                 return event["run_id"]
         name = str(self.run_name or run.folder.root.name)
         run_id = client.create_run(_experiment_id(client, self.experiment), run_name=name).info.run_id
@@ -153,18 +145,30 @@ def _own_store(run: Run) -> str:
     return f"{_SQLITE}{logs.path}/mlflow.db"
 
 
-def _experiment_id(client: Any, name: str) -> str:
+def _reopen(client: Any, run_id: str) -> bool:
+    """False if someone has deleted the run or its store, which should not keep training from going on."""
     from mlflow.exceptions import MlflowException
 
     try:
-        return client.create_experiment(name) if client.get_experiment_by_name(name) is None else _found(client, name)
+        if client.get_run(run_id).info.lifecycle_stage != "active":
+            return False
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another trial of a sweep was quicker
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        return _found(client, name)
+        return False
+    client.update_run(run_id, status="RUNNING")
+    return True
 
 
-def _found(client: Any, name: str) -> str:
+def _experiment_id(client: Any, name: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if client.get_experiment_by_name(name) is None:
+        try:
+            client.create_experiment(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another trial of a sweep was quicker
+                raise
     return client.get_experiment_by_name(name).experiment_id
 
 

@@ -22,15 +22,8 @@ class TensorBoard(FileLogger):
     Each start of the loop opens a new file, because a running TensorBoard does not look at old bytes again.
     """
 
-    def __init__(
-        self,
-        folder: str = "tensorboard",
-        interval: int | None = None,
-        by_epoch: bool | None = None,
-        ignore_last: bool | None = None,
-        reset_flag: bool | None = None,
-    ) -> None:
-        super().__init__(interval, by_epoch, ignore_last, reset_flag)
+    def __init__(self, folder: str = "tensorboard", **window: Any) -> None:
+        super().__init__(**window)
         self._folder = log_name(folder, "tensorboard.folder")
         self._earlier: dict[str, int] = {}  # the files of earlier starts, and their sizes
 

@@ -17,11 +17,20 @@ def find_class(name: str, classes: Mapping[str, type], key: str) -> type:
 
 
 def check_arguments(
-    cls: Callable[..., Any], arguments: Collection[str], key: str, supplied: Collection[str] = ()
+    cls: Callable[..., Any],
+    arguments: Collection[str],
+    key: str,
+    supplied: Collection[str] = (),
+    base: type | None = None,
 ) -> None:
-    """Refuse arguments that `cls` does not take, and name those it lacks. `supplied` are not the config's to give."""
+    """Refuse arguments that `cls` does not take, and name those it lacks.
+
+    `supplied` are not the config's to give. `base` is the class to which `cls` hands its `**keywords`.
+    """
     parameters = {name: each for name, each in inspect.signature(cls).parameters.items() if name not in supplied}
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_any = base is None and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if base is not None:
+        parameters |= inspect.signature(base).parameters
     gathering = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     parameters = {name: each for name, each in parameters.items() if each.kind not in gathering}
     for name in arguments:

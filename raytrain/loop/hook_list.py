@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from raytrain.loop.hook import Hook
@@ -53,6 +54,20 @@ class HookList:
         if self._due:
             run.meter.sync()
         self.call("after_train_iter")
+        if self._due:
+            self._begin_next_windows()
+
+    def log_partial_windows(self) -> None:
+        """After a step that a stop has made the epoch's last, which was not known when the loggers were asked."""
+        self._due = [name for name, logger in self._loggers.items() if not (logger.ignore_last or name in self._due)]
+        self._run.meter.sync()
+        for name in self._due:
+            if name in self.named:
+                self._log_window(name, self._run)
+        self._begin_next_windows()
+
+    def _begin_next_windows(self) -> None:
+        run = self._run
         for name in self._due:
             run.meter.mark(f"log {name}")
             if self._loggers[name].reset_flag:
@@ -66,15 +81,12 @@ class HookList:
             if getattr(method, "__func__", None) is not getattr(Hook, stage):
                 calls.append(method)
             if isinstance(hook, LoggerHook) and stage == "after_train_iter":
-                calls.append(self._log_window(name, hook))
+                calls.append(partial(self._log_window, name))
             elif isinstance(hook, LoggerHook) and stage == "after_epoch":
                 calls.append(lambda run, logger=hook: logger.log_epoch(run, dict(run.metrics)))
         return calls
 
-    def _log_window(self, name: str, logger: LoggerHook) -> Callable[[Run], None]:
-        def log(run: Run) -> None:
-            if name in self._due:
-                run.window = run.values_since(f"log {name}")
-                logger.log(run, dict(run.window))
-
-        return log
+    def _log_window(self, name: str, run: Run) -> None:
+        if name in self._due:
+            run.window = run.values_since(f"log {name}")
+            self._loggers[name].log(run, dict(run.window))

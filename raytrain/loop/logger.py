@@ -15,8 +15,8 @@ class LoggerHook(Hook):
     """Override `log`, `log_epoch` or both. Values are weighted means over the window and over all workers.
 
     A window is `interval` steps, counted from each epoch's start with `by_epoch` and from the run's without.
-    `ignore_last` leaves an epoch's last partial window out. `reset_flag` clears `run.window` once every logger has
-    seen it.
+    `ignore_last` leaves out the partial window at an epoch's end or at a stop. `reset_flag` clears `run.window` once
+    every logger has seen it.
 
     >>> class Printer(LoggerHook):
     ...     def log(self, run, values):
@@ -43,6 +43,8 @@ class LoggerHook(Hook):
                 raise InputError(f"{type(self).__name__}: interval must be a positive whole number, not {interval!r}")
             self.interval = interval
         for name, flag in {"by_epoch": by_epoch, "ignore_last": ignore_last, "reset_flag": reset_flag}.items():
+            if flag not in (None, True, False):
+                raise InputError(f"{type(self).__name__}: {name} must be true or false, not {flag!r}")
             if flag is not None:
                 setattr(self, name, flag)
 

@@ -152,6 +152,8 @@ class Loop:
             meter.add_timing(batch.rows, arrived - asked, done - asked)
             hooks.after_train_iter()
             self.vote()
+            if cursor.stopping:
+                hooks.log_partial_windows()
             if run.interrupted:
                 self.pause()
             if cursor.saving:

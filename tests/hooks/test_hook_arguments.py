@@ -17,6 +17,8 @@ from tests.toy import toy_config
         ({"name": "early_stop", "patiense": 2}, "did you mean 'patience'"),
         ({"name": "jsonl", "file": "../history.jsonl"}, r"jsonl\.file should be a plain name"),
         ({"name": "tensorboard", "interval": 0}, "interval must be"),
+        ({"name": "jsonl", "intervall": 5}, "did you mean 'interval'"),
+        ({"name": "console", "by_epoch": "never"}, "by_epoch must be true or false"),
         ({"name": "profiler", "trace": "maybe"}, r"profiler\.trace should be true or false"),
         ({"name": "periodic_average"}, "every: PeriodicAverage needs this argument"),
     ],

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +56,22 @@ def test_what_the_store_refused_before_a_kill_is_sent_after_it(store, tmp_path, 
     assert logged(client, tmp_path.name, "train.loss")[1] == []
     train(config)
     assert [step for step, _ in logged(client, tmp_path.name, "train.loss")[1]] == list(range(2, 17, 2))
+
+
+@pytest.mark.parametrize("gone", ["run", "store"])
+def test_a_resume_begins_a_new_mlflow_run_if_the_old_one_is_gone(store, tmp_path, gone):
+    uri, client = store
+    config = logging_config(tmp_path, uri)
+    with pytest.raises(Killed):
+        train(config, KillAt(13, sudden=False))
+    old = logged(client, tmp_path.name, "train.loss")[0].info.run_id
+    client.delete_run(old)
+    for file in Path(config.output).rglob("events.jsonl") if gone == "store" else ():
+        file.write_text(file.read_text().replace(old, "0" * 32))
+    train(config)
+    new, windows = logged(client, tmp_path.name, "train.loss")
+    assert new.info.run_id != old
+    assert [step for step, _ in windows if step > 10] == [12, 14, 16]  # the checkpoint may hold earlier ones unsent
 
 
 def test_a_store_that_cannot_be_used_is_named_before_training(store, tmp_path):

@@ -142,6 +142,22 @@ def test_a_logger_gets_the_mean_of_each_window(tmp_path, options, expected):
     assert {name for name in logger.names if name.startswith("train.")} == {"train.loss", "train.n"}
 
 
+@pytest.mark.parametrize(
+    ("step", "ignore_last", "expected"),
+    [
+        (5, False, [(3, 2), (5, 4.5)]),
+        (5, True, [(3, 2)]),
+        (3, False, [(3, 2)]),
+        (8, False, [(3, 2), (6, 5), (8, 7.5)]),
+    ],
+)
+def test_a_stop_ends_a_window_as_an_epochs_end_does(tmp_path, step, ignore_last, expected):
+    stop = type("Stop", (Hook,), {"after_train_iter": lambda self, run: run.step == step and run.stop()})()
+    logger = Windows(interval=3, ignore_last=ignore_last)
+    fit(toy_config(tmp_path, {"task": Counting}), logger, stop)
+    assert logger.seen == expected
+
+
 @pytest.mark.parametrize("reset_flag", [False, True])
 def test_reset_flag_clears_the_window_after_every_logger_has_seen_it(tmp_path, reset_flag):
     class Later(Hook):
