@@ -14,6 +14,7 @@ from raytrain.config import Config
 from raytrain.display import Show, show_nothing
 from raytrain.errors import InputError, suggest
 from raytrain.loop.initial_weights import freeze, load_initial
+from raytrain.loop.prefixes import plain_name
 from raytrain.loop.randomness import reseed
 from raytrain.loop.team import Team
 from raytrain.task import Task
@@ -80,19 +81,14 @@ def _recompute_in_backward(module: nn.Module, keep_buffers: bool) -> None:
     module.forward = partial(checkpoint, module.forward, use_reentrant=False, **contexts)
 
 
-def plain_key(key: str) -> str:
-    """A key without the marks of modules that the task itself compiled or wrapped."""
-    return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
-
-
 def plain_weights(model: nn.Module) -> dict[str, Any]:
-    return {plain_key(key): value for key, value in model.state_dict().items()}
+    return {plain_name(key): value for key, value in model.state_dict().items()}
 
 
 def load_plain(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """A strict load of what `plain_weights` gave."""
-    own = {plain_key(key): key for key in model.state_dict()}
+    own = {plain_name(key): key for key in model.state_dict()}
     try:
-        model.load_state_dict({own.get(plain_key(key), key): value for key, value in weights.items()})
+        model.load_state_dict({own.get(plain_name(key), key): value for key, value in weights.items()})
     except RuntimeError as error:
         raise InputError(f"the weights do not fit the model that the task builds now. {error}") from None

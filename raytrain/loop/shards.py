@@ -14,8 +14,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from raytrain.config import Config
 from raytrain.data.feed import Batch, Share
 from raytrain.loop.buffers import Buffers
-from raytrain.loop.model import plain_key, plain_weights, select_modules
+from raytrain.loop.model import plain_weights, select_modules
 from raytrain.loop.outputs import Scalar
+from raytrain.loop.prefixes import plain_name
 from raytrain.loop.strategy import Forward, Strategy, multiply
 from raytrain.loop.team import Team
 from raytrain.loop.tensors import MicroBatch
@@ -91,7 +92,7 @@ class Shards(Strategy):
     def weights(self) -> dict[str, Any]:
         with self.team.meeting():
             whole = get_model_state_dict(self.model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-        return {plain_key(key): value for key, value in whole.items()}
+        return {plain_name(key): value for key, value in whole.items()}
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         own = plain_weights(self.model)
