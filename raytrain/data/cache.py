@@ -17,7 +17,7 @@ from raytrain.errors import InputError
 from raytrain.files import Location, is_uri
 from raytrain.store.atomic import remove_litter, write_atomic
 
-VERSION = 3  # of what an entry holds; raise it when a source would list the same files differently
+VERSION = 4  # of what an entry holds; raise it when a source would list the same files differently
 LIST_FROM = 16  # files in one remote folder, from which listing it is quicker than asking for each
 _ENTRY = "entry.json"
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from math import fsum
+from math import fsum, inf
 from threading import Lock
 
 import numpy as np
@@ -13,6 +13,8 @@ from raytrain.errors import InputError
 
 _CHUNKS_AT_A_TIME = 1 << 14
 _LONGEST_ROUND = 10  # times the corpora, however small a weight is
+_MOST_CHECKED_ROUNDS = 1000
+_MOST_CHECKED_RECORDS = 1 << 21  # over all those rounds
 
 
 class Epochs:
@@ -30,6 +32,21 @@ class Epochs:
 
     def round_steps(self, number: int) -> int:
         return self._round_steps(0 if self._rounds_are_alike else number)
+
+    def refuse_too_small(self, epochs: int | None, steps: int | None) -> None:
+        """Raise if a round of a run with these limits fills no batch. Later rounds are counted while that is quick."""
+        taken = self.round_steps(0)
+        if self._rounds_are_alike or self._always_fills_a_batch():
+            return
+        rounds = min(_MOST_CHECKED_ROUNDS, _MOST_CHECKED_RECORDS // len(self.catalog.usable))
+        most_steps = steps or inf
+        if epochs and self.rules.epoch_steps:
+            most_steps = min(most_steps, epochs * self.rules.epoch_steps)
+        elif epochs:
+            rounds = min(rounds, epochs)
+        for number in range(1, rounds):
+            if taken < most_steps:
+                taken += self.round_steps(number)
 
     def chunks(self, epoch: int, start: int, stop: int) -> Iterator[Chunks]:
         """The global batches of an epoch's steps `start` to `stop`, some thousand chunks at a time."""
@@ -75,6 +92,12 @@ class Epochs:
         if not rules.training or (rules.cutting is None and self.catalog.groups is None):
             return True
         return not (rules.weights or rules.epoch_records or (rules.cutting and len(rules.cutting.widths) > 1))
+
+    def _always_fills_a_batch(self) -> bool:
+        """Each visit gives a chunk at least, so with enough of them some lane fills a batch however they fall."""
+        rules, groups = self.rules, self.catalog.groups
+        lanes = (len(rules.cutting.widths) if rules.cutting else 1) * (1 if groups is None else int(groups.max()) + 1)
+        return sum(quota for _, quota in self._streams) > lanes * (rules.batch_size - 1)
 
     def _visits(self, number: int) -> np.ndarray:
         """Each stream goes round its records for ever, in a new order each lap; a round takes the next few of each."""

@@ -19,6 +19,7 @@ from raytrain.errors import InputError
 AUDIO_SUFFIXES = ("wav", "wave", "flac", "mp3", "ogg", "oga", "opus", "sph", "aif", "aiff", "au", "caf", "w64", "rf64")
 UNREADABLE_SUFFIXES = ("m4a", "aac", "webm", "wma", "amr")
 SAMPLE_BYTES = 4096
+LOUDEST = 16.0  # sums of sources pass full scale a little; beyond this, clipping would leave a square wave
 _IN_ARCHIVE = re.compile(r"(.+):(\d+)")
 _UNKNOWN_SIZE = 0x7FFF0000  # a program that writes to a pipe puts about this, or more, or 0
 
@@ -31,6 +32,7 @@ class Header(NamedTuple):
     dtype: str = "float32"
     shape: tuple[int, ...] = ()
     digest: int = 0  # of the size and two samples of the content
+    peak: float = 0.0  # of float audio, in a sample from its middle
     problem: str | None = None
 
 
@@ -51,6 +53,9 @@ def read_header(entry: str, content: pa.Buffer | None = None) -> Header:
             header = _parse(file, path, content, offset, size)
             if not header.frames and header.rate:
                 return Header(problem="is empty: it has a header and no samples")
+            if header.peak > LOUDEST:
+                cure = "scale it down, or save it as .npy, which is not clipped"
+                return Header(problem=f"has samples as large as {header.peak:g}, and full scale is 1; {cure}")
             digest = zlib.crc32(_at(file, offset or 0, SAMPLE_BYTES), size & 0xFFFFFFFF if offset is None else 0)
             if offset is None:
                 digest = zlib.crc32(_at(file, size // 2, SAMPLE_BYTES), digest)
@@ -123,7 +128,20 @@ def _wav(file: Any, start: int, size: int) -> Header | None:
     codec = {(1, 16): "pcm16", (3, 32): "<f4"}.get((tag, bits))
     if not (codec and channels and rate):
         return None
-    return Header(codec, position, length // (channels * bits // 8), rate, shape=(channels,) if channels > 1 else ())
+    frames, peak = length // (channels * bits // 8), 0.0
+    if codec == "<f4":
+        skipped = frames // 2 * channels
+        middle = _at(file, position + 4 * skipped, min(4 * (frames * channels - skipped), SAMPLE_BYTES))
+        peak = _peak(np.frombuffer(middle, codec))
+    return Header(codec, position, frames, rate, shape=_frame_shape(channels), peak=peak)
+
+
+def _frame_shape(channels: int) -> tuple[int, ...]:
+    return (channels,) if channels > 1 else ()
+
+
+def _peak(samples: np.ndarray) -> float:
+    return float(np.abs(samples).max(initial=0))
 
 
 def _sound(file: Any, path: str, content: pa.Buffer | None, head: bytes, size: int) -> Header:
@@ -140,7 +158,11 @@ def _sound(file: Any, path: str, content: pa.Buffer | None, head: bytes, size: i
             frames = sum(iter(lambda: len(sound.read(1 << 20, dtype="int16")), 0))
         elif frames and kind in ("FLAC", "MP3") and not _has_last_frame(sound):
             raise EOFError(f"its header promises {frames:,} frames")
-    return Header("lossy" if lossy else "lossless", 0, frames, rate, shape=(channels,) if channels > 1 else ())
+        peak = 0.0
+        if frames and sound.subtype in ("FLOAT", "DOUBLE"):
+            sound.seek(frames // 2)
+            peak = _peak(sound.read(SAMPLE_BYTES // 4))
+    return Header("lossy" if lossy else "lossless", 0, frames, rate, shape=_frame_shape(channels), peak=peak)
 
 
 def _has_last_frame(sound: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,8 +38,13 @@ def open_corpus(
     cache: Location,
     parallel_map: ParallelMap = serial_map,
     show: Show = show_nothing,
+    key: str = "",
 ) -> Corpus:
-    origin = find_origin(source)
+    """`key` is where the config names the source, for the error if it is not there."""
+    try:
+        origin = find_origin(source)
+    except InputError as error:
+        raise InputError(f"{key}: {error}" if key else str(error)) from None
     settings = data.sample_rate, data.allow_commands, data.bad_records == "skip"
     options = source.model_dump(exclude={"path", "weight"})
     work = Work(source, cache / f"index-{key_of(origin.key, options, settings)}", parallel_map, show, *settings)
@@ -104,7 +110,7 @@ def _choose_fields(name: str, listing: Listing, source: Source) -> None:
 
 
 def _name_records(listing: Listing) -> None:
-    """Without an id column, a record is named after its file if that tells it apart, and else by its number."""
+    """Without an id column, a record takes the first kind of name that tells all apart, and else its number."""
     if "value:utt_id" in listing.columns:
         listing.notes.append(
             f"{listing.files[0]}: a batch's utt_id holds the column id; to keep the column utt_id, rename it"
@@ -117,13 +123,23 @@ def _name_records(listing: Listing) -> None:
                 f"{listing.files[0]}: ids must be text or numbers, not {listing.columns['id'].type}"
             ) from None
         return
+    for names in _other_names(listing):
+        if not names.null_count and len(names.unique()) == len(names):
+            listing.columns["id"] = names
+            return
+    listing.columns["id"] = pa.array(np.arange(len(listing))).cast(TEXT)
+
+
+def _other_names(listing: Listing) -> Iterator[pa.Array]:
+    """pandas' index goes before the stems of files, unless it may be only row numbers."""
+    unnamed = listing.columns.get("unnamed")
+    if unnamed is not None and not pc.all(pc.match_substring_regex(unnamed, r"^(0|[1-9]\d*)$")).as_py():
+        yield unnamed
     for kind in ("entry", "stem"):
         for field in listing.named(kind)[:1]:
-            stems = pc.replace_substring_regex(listing.columns[f"{kind}:{field}"], r"^.*[/\\]|\.[^./\\]*$", "")
-            if not stems.null_count and len(stems.unique()) == len(stems):
-                listing.columns["id"] = stems
-                return
-    listing.columns["id"] = pa.array(np.arange(len(listing))).cast(TEXT)
+            yield pc.replace_substring_regex(listing.columns[f"{kind}:{field}"], r"^.*[/\\]|\.[^./\\]*$", "")
+    if unnamed is not None:
+        yield unnamed
 
 
 def _choose_records(name: str, listing: Listing, pattern: str | None) -> None:

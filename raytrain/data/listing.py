@@ -1,9 +1,16 @@
 """What a source hands to the index: its records in the index's columns, before files are measured and checked.
 
-Besides the columns of `index_file`, a listing may have, for a field F: `form:F` (type and shape of each record),
-`digest:F`, `problem:F`, `entry:F` (a path as the source wrote it), `listed:F` (where, if in another file than the
-record), `stem:F` (the name of an embedded file) and `begin:F`, `end:F` (seconds). `problem:` is the whole record's.
-`offset` and `duration` are copies of the source's columns that cut audio, which stay if those fields are left out.
+Besides the columns of `index_file`, a listing may have these, where F is a field:
+
+| Column | Content |
+|---|---|
+| `form:F`, `digest:F`, `peak:F` | Each record's type and shape, its checksum, and a float file's largest sample seen |
+| `problem:F`, `problem:` | What is wrong with the field, or with the whole record |
+| `entry:F`, `listed:F` | A path as the source wrote it, and where, if that is another file than the record's |
+| `stem:F`, `declared_rate:F` | The name of an embedded file, and the rate that its table says it is meant to have |
+| `begin:F`, `end:F`, `frame_rate:F` | A Kaldi segment in seconds, and the frames in a second of features |
+| `offset`, `duration` | Copies of the source's columns that cut audio, which stay if those fields are left out |
+| `unnamed` | pandas' index, which may hold the ids |
 """
 
 from __future__ import annotations
@@ -32,6 +39,7 @@ from raytrain.files import Location
 TEXT = pa.large_string()
 ID_NAMES = ("id", "utt_id")
 TIME_NAMES = ("offset", "duration")
+PANDAS_INDEX = "__index_level_0__"  # its name in Arrow, if it has none of its own
 RATE_NAMES = ("sample_rate", "sampling_rate")
 
 
@@ -115,7 +123,7 @@ def find_id(names: Sequence[str]) -> str | None:
 def is_needed(column: str, source: Source) -> bool:
     """`fields` chooses what a batch holds. It must not change a record's name, its extent or its rate."""
     chosen = not source.fields or column in (*source.fields, *source.rename)
-    return chosen or column.lower() in (*ID_NAMES, *TIME_NAMES, *RATE_NAMES)
+    return chosen or column.lower() in (*ID_NAMES, PANDAS_INDEX, *TIME_NAMES, *RATE_NAMES)
 
 
 def form_of(dtype: Any, shape: Sequence[int]) -> str:

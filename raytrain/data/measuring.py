@@ -13,15 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain.data.headers import AUDIO_SUFFIXES, UNREADABLE_SUFFIXES, Header, read_header, split_offset
+from raytrain.data.index_file import place
 from raytrain.data.listing import TEXT, Listing, Work, form_of, repeated
-from raytrain.data.media import read_range, resampled_length
+from raytrain.data.media import resampled_length
 from raytrain.data.parallel import overlapped
 from raytrain.data.segments import segments_of
 from raytrain.errors import InputError
 from raytrain.files import Location, is_uri
 
 FILES_PER_JOB = 512
-LOUDEST = 4.0  # sums of sources pass full scale a little
 PATH_PATTERN = rf"(?i)\.(?:{'|'.join(AUDIO_SUFFIXES + UNREADABLE_SUFFIXES)}|npy|ark:\d+)\s*$"
 
 
@@ -112,6 +112,7 @@ def header_columns(paths: Sequence[str], headers: Sequence[Header]) -> dict[str,
         "channels": pa.array([math.prod(header.shape) for header in headers], pa.int32()),
         "form": pa.array([forms[h.dtype, h.shape] if h.frames else None for h in headers], TEXT).dictionary_encode(),
         "digest": pa.array([header.digest for header in headers], pa.uint32()),
+        "peak": pa.array([header.peak for header in headers], pa.float32()),
         "problem": pa.array([header.problem for header in headers], TEXT),
     }
 
@@ -127,8 +128,12 @@ def cut_clips(listing: Listing, work: Work) -> None:
         frames, rates = listing.numbers(f"frames:{name}"), listing.numbers(f"rate:{name}").astype(np.int64)
         starts = np.zeros(len(listing), np.int64)
         if rates.any():
-            _note_loudness(listing, name, frames)
+            _note_clipping(listing, name)
+            if not work.sample_rate:
+                _note_declared_rate(listing, name, rates)
             starts, frames = segments_of(listing, name, frames, rates)
+        elif f"frame_rate:{name}" in listing.columns:
+            starts, frames = segments_of(listing, name, frames, listing.numbers(f"frame_rate:{name}"))
         lengths = frames
         if work.sample_rate:
             lengths = np.where(rates > 0, resampled_length(frames, np.maximum(rates, 1), work.sample_rate), frames)
@@ -138,18 +143,23 @@ def cut_clips(listing: Listing, work: Work) -> None:
             listing.columns[f"{kind}:{name}"] = pa.array(values)
 
 
-def _note_loudness(listing: Listing, name: str, frames: np.ndarray) -> None:
-    """scipy writes floats as they are, often on the scale of 16 bits. One file's middle tells."""
-    row = pc.index(listing.columns[f"codec:{name}"].cast(TEXT), "<f4").as_py()
-    if row < 0 or not frames[row] or not (path := listing.columns[f"path:{name}"][row].as_py()):
-        return
-    first = int(frames[row]) // 2
-    byte = listing.columns[f"byte:{name}"][row].as_py() + 4 * first * listing.columns[f"channels:{name}"][row].as_py()
-    peak = np.abs(np.frombuffer(read_range(path, byte, 4 * min(int(frames[row]) - first, 4096)), "<f4")).max()
-    if peak > LOUDEST:
+def _note_clipping(listing: Listing, name: str) -> None:
+    if f"peak:{name}" in listing.columns and (loud := listing.numbers(f"peak:{name}") > 1).any():
+        first = place(listing.columns, int(loud.argmax()), listing.files, listing.unit)
         listing.notes.append(
-            f"{path} has samples as large as {peak:g}, and full scale is 1; save it scaled, or divide in Task.prepare "
-            "and do not set data.sample_rate, since resampling clips"
+            f"{first}: '{name}' passes full scale and is clipped to [-1, 1], as in at least {int(loud.sum()):,} "
+            "record(s); scale such files down, or save them as .npy"
+        )
+
+
+def _note_declared_rate(listing: Listing, name: str, rates: np.ndarray) -> None:
+    if f"declared_rate:{name}" not in listing.columns:
+        return
+    declared = listing.numbers(f"declared_rate:{name}")
+    for row in np.flatnonzero((declared > 0) & (rates > 0) & (declared != rates))[:1]:
+        listing.notes.append(
+            f"{listing.files[0]}: '{name}' is declared as {declared[row]} Hz, but arrives at its files' "
+            f"{rates[row]} Hz; set data.sample_rate: {declared[row]} to resample it"
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import struct
 import tempfile
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -39,9 +40,10 @@ class Clip(NamedTuple):
 def read_clip(clip: Clip, field: Field, first: int, stop: int, key: Hashable) -> np.ndarray:
     """Frames `first` to `stop` at the field's rate. They have the same bits however a record is cut into reads."""
     if clip.codec in ("kaldi", "npy"):
-        return recent.pages.get(key, partial(_whole_matrix, clip))[first:stop]
+        return recent.pages.get(key, partial(_matrix_rows, clip))[first:stop]
     if clip.codec != "lossy" and clip.rate in (0, field.sample_rate):
-        return _frames(clip, field, first, stop)
+        values = _frames(clip, field, first, stop)
+        return np.clip(values, -1, 1) if clip.rate and clip.codec != "pcm16" else values  # floats may pass full scale
     # Lossy decoders and resamplers depend on where they begin, so they always begin at the edges of pages.
     size = PAGE_SECONDS * (field.sample_rate or clip.rate)
     numbers = range(first // size, -(-stop // size))
@@ -146,6 +148,12 @@ def _page(clip: Clip, field: Field, number: int) -> np.ndarray:
     return np.clip(page, -1, 1, out=page)
 
 
+def _matrix_rows(clip: Clip) -> np.ndarray:
+    """A segment is copied, so that its recording's matrix is not kept."""
+    matrix = _whole_matrix(clip)
+    return matrix if len(matrix) == clip.frames else matrix[clip.start : clip.start + clip.frames].copy()
+
+
 def _whole_matrix(clip: Clip) -> np.ndarray:
     if clip.codec == "npy":
         with open_file(clip.path, clip.content) as file:
@@ -153,6 +161,7 @@ def _whole_matrix(clip: Clip) -> np.ndarray:
     if not is_uri(clip.path):
         return kaldi_reader()(f"{clip.path}:{clip.byte}").numpy().copy()
     with open_file(clip.path) as file, tempfile.NamedTemporaryFile() as copy:  # the library reads only local files
-        copy.write(file.read_at(32 + clip.channels * (8 + 2 * clip.frames), clip.byte))  # the matrix's size at most
+        (rows,) = struct.unpack_from("<i", file.read_at(32, clip.byte).partition(b" ")[2], 8)
+        copy.write(file.read_at(32 + clip.channels * (8 + 2 * rows), clip.byte))  # the matrix's size at most
         copy.flush()
         return kaldi_reader()(f"{copy.name}:0").numpy().copy()

@@ -15,7 +15,8 @@ import pyarrow as pa
 
 from raytrain.data.cache import Built, cached, key_of, stamp_all
 from raytrain.data.corpus import Corpus
-from raytrain.data.listing import ID_NAMES, TEXT, Listing, Part, Work, join, stored
+from raytrain.data.index_file import place
+from raytrain.data.listing import ID_NAMES, TEXT, Listing, Part, Work, form_of, join, stored
 from raytrain.data.ragged import from_arrays
 from raytrain.data.records import to_columns
 from raytrain.data.screening import finish
@@ -26,6 +27,7 @@ from raytrain.task import Task
 
 SHARD_BYTES = 128 << 20  # as decoded
 PREPARE_RECORDS = 256  # in a job at least, since the time that `prepare` takes is unknown
+RATE_SUFFIX = "_sample_rate"  # after a field's name, in the record that `prepare` gets and in the one it returns
 
 _changed: dict[int, set[str]] = {}  # by each live task's prepare, also for the sources before this one
 
@@ -78,13 +80,36 @@ def rewrite(corpus: Corpus, task: Task | None, work: Work) -> Location:
     if not len(listing):
         raise InputError(f"{type(task).__name__}.prepare returned None for every record of {corpus.name}")
     listing.skipped = corpus.skipped
-    for name, field in corpus.fields.items():
-        if field.sample_rate and f"form:{name}" in listing.columns:
-            # Features that took the name of the audio they came from are not at its rate.
-            forms = set(listing.columns[f"form:{name}"].unique().cast(TEXT).drop_null().to_pylist())
-            if forms <= {'["float32"]', f'["float32", {math.prod(field.shape)}]'}:
-                listing.columns[f"rate:{name}"] = pa.array(np.full(len(listing), field.sample_rate))
-    return finish(corpus.name, listing, work)
+    before = [name for name, field in corpus.fields.items() if field.sequence]
+    for name in dict.fromkeys([*before, *listing.named("length")]):
+        key = name + RATE_SUFFIX
+        stated = None if key in corpus.fields else listing.columns.pop(f"value:{key}", None)
+        if f"form:{name}" in listing.columns and (rate := _rate_after(corpus, listing, name, stated)):
+            listing.columns[f"rate:{name}"] = pa.array(np.full(len(listing), rate))
+    return finish(corpus.name, listing, dataclasses.replace(work, sample_rate=None))  # that was applied in reading
+
+
+def _rate_after(corpus: Corpus, listing: Listing, name: str, stated: pa.Array | None) -> int | None:
+    """The rate that `prepare` states for a sequence field, or else the one that it had."""
+    field = corpus.fields.get(name)
+    old = field.sample_rate if field else None
+    rates = {}
+    if stated is not None:
+        rows = np.flatnonzero(listing.numbers(f"length:{name}"))  # a record that could not be read states nothing
+        rates = dict(zip(rows.tolist(), stated.take(rows).to_pylist(), strict=True))
+    rates = {row: old if each is None else each for row, each in rates.items()}
+    rate = next(iter(rates.values()), old)
+    for row, each in rates.items():
+        if each != rate or not (each is None or (type(each) in (int, float) and each > 0 and each % 1 == 0)):
+            raise InputError(
+                f"{place(listing.columns, row, listing.files, listing.unit)}: prepare gives {name}{RATE_SUFFIX} as "
+                f"{each!r}; give one whole number of Hz for all records (the first has {rate!r})"
+            )
+    if field is None or rate != old:
+        return rate and int(rate)
+    # Features that took the name of the audio they came from are not at its rate.
+    forms = set(listing.columns[f"form:{name}"].unique().cast(TEXT).drop_null().to_pylist())
+    return old if forms <= {form_of("float32", ()), form_of("float32", [math.prod(field.shape)])} else None
 
 
 def _ranges(corpus: Corpus, most: int) -> list[range]:
@@ -108,9 +133,10 @@ def _rewrite_some(corpus: Corpus, task: Task | None, folder: Location, span: ran
     else:
         columns = arrays | {name: corpus.values(name, numbers) for name in others}
         columns |= {name: values.tolist() for name, values in columns.items() if isinstance(values, np.ndarray)}
+        rates = {name + RATE_SUFFIX: field.sample_rate for name, field in corpus.fields.items() if field.sample_rate}
         results = {}
         for at, number in enumerate(span):
-            record = dict.fromkeys(ID_NAMES, ids[at]) | {name: values[at] for name, values in columns.items()}
+            record = dict.fromkeys(ID_NAMES, ids[at]) | rates | {name: values[at] for name, values in columns.items()}
             result = {"id": ids[at]} if number in problems else _prepare(task, record, corpus, number)
             if result is not None:
                 results[number] = result

@@ -39,24 +39,21 @@ def _times(listing: Listing, name: str) -> tuple[np.ndarray, np.ndarray] | None:
     given = [key for key in TIME_NAMES if key in listing.columns]
     if len(given) < (1 if listing.stored_as.get(name, name).lower() == _NEMO else 2):
         return None
-    if pc.all(
-        pc.equal(listing.columns[f"path:{name}"], "")
-    ).as_py():  # a clip inside a table is cut already; these say from where
-        return None
-    times = {key: np.full(len(listing), np.nan) for key in TIME_NAMES}
-    for key in given:
-        values = listing.columns[key]
-        if not (is_number(values.type) or values.null_count == len(values)):
-            texts = [str(text or "") for text in values.to_pylist()]
-            wrong = np.array([not text.strip().replace(".", "", 1).isdecimal() and text != "" for text in texts])
-            listing.blame(name, wrong, lambda row, c=key, t=texts: f"{c} '{t[row]}' is not a number of seconds")  # type: ignore[misc]
-            values = pa.array(
-                [float(text) if text and not bad else None for text, bad in zip(texts, wrong, strict=True)]
-            )
-        times[key] = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    return times["offset"], np.where(
-        times["duration"] == 0, np.nan, np.nan_to_num(times["offset"], posinf=np.inf) + times["duration"]
-    )
+    if pc.all(pc.equal(listing.columns[f"path:{name}"], "")).as_py():
+        return None  # a clip inside a table is cut already, and these columns say from where
+    offset, duration = (_seconds(listing, name, key) for key in TIME_NAMES)
+    return offset, np.where(duration == 0, np.nan, np.nan_to_num(offset, posinf=np.inf) + duration)
+
+
+def _seconds(listing: Listing, name: str, column: str) -> np.ndarray:
+    """NaN where the column is blank or absent. Text that is no number makes the field `name` bad."""
+    values = listing.columns.get(column, pa.nulls(len(listing)))
+    if not (is_number(values.type) or values.null_count == len(values)):
+        texts = [str(text or "") for text in values.to_pylist()]
+        wrong = np.array([not text.strip().replace(".", "", 1).isdecimal() and text != "" for text in texts])
+        listing.blame(name, wrong, lambda row: f"{column} '{texts[row]}' is not a number of seconds")
+        values = pa.array([float(text) if text and not bad else None for text, bad in zip(texts, wrong, strict=True)])
+    return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
 def _segments(

@@ -64,7 +64,7 @@ class Split:
         if task is not None and overrides(task, "transform"):
             self._transform = Transform(task, corpora, training, config.train.exact)
         refuse_unusable(corpora, self.layout, self.epochs.catalog, each_corpus=bool(self.rules.weights))
-        self.epochs.round_steps(0)  # refuses data that is smaller than one batch
+        self.epochs.refuse_too_small(config.train.last_epoch, config.train.steps)
 
     @property
     def epochs(self) -> Epochs:
@@ -158,7 +158,8 @@ def load_split(
     if not sources:
         raise InputError(f"{key}: there is no validation set; give one")
     parts = [
-        open_corpus(source, config.data, task, cache=cache, parallel_map=parallel_map, show=show) for source in sources
+        open_corpus(source, config.data, task, cache=cache, parallel_map=parallel_map, show=show, key=key)
+        for source in sources
     ]
     corpora = Corpora(parts, key)
     if corpora.left_out:

@@ -59,6 +59,31 @@ def test_prepare_may_change_lengths_add_and_remove_fields_and_drop_records(tmp_p
     assert corpus.where(1) == f"{tmp_path} (id 'b')"
 
 
+@pytest.mark.parametrize(("resampled", "rate", "lengths"), [(None, 4000, [30, 40]), (16000, 8000, [60, 80])])
+def test_prepare_is_told_the_sample_rate_and_may_state_another(tmp_path, resampled, rate, lengths):
+    write_clips(tmp_path, a=60, b=80)
+
+    class Halving(Task):
+        def prepare(self, record):
+            record["speech"], record["speech_sample_rate"] = record["speech"][::2], record["speech_sample_rate"] / 2
+            return {**record, "frames": np.ones((3, 2)), "frames_sample_rate": 100}
+
+    corpus = opened(tmp_path, Halving(), sample_rate=resampled)
+    assert {name: field.sample_rate for name, field in corpus.fields.items()} == {"speech": rate, "frames": 100}
+    assert corpus.lengths("speech").tolist() == lengths
+
+
+@pytest.mark.parametrize(("rates", "place"), [([8000, 4000], "b"), (["8k", "8k"], "a"), ([0, 0], "a")])
+def test_a_stated_rate_is_one_whole_number(tmp_path, rates, place):
+    write_clips(tmp_path, a=6, b=8)
+
+    class Stating(Task):
+        def prepare(self, record):
+            return {**record, "speech_sample_rate": rates[record["id"] == "b"]}
+
+    assert f"(id '{place}'): prepare gives speech_sample_rate as" in refusal(tmp_path, Stating())
+
+
 def test_the_cache_follows_code_options_and_data_but_not_the_model(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     data, vocabulary = write(tmp_path / "m.csv", "id,text\na,Ab\n"), write(tmp_path / "vocabulary", "x")

@@ -66,6 +66,11 @@ def test_a_length_of_100_gives_nine_chunks_of_20():
     assert sorted(row.tolist() for row in found) == [list(range(start + 1, start + 21)) for start in range(0, 90, 10)]
 
 
+def test_a_source_that_is_not_found_is_named_with_its_key(tmp_path):
+    with pytest.raises(InputError, match=r"^data\.valid: 'gone\.csv' not found"):
+        split_of(str(tmp_path / "gone.csv"), training=False)
+
+
 def test_data_smaller_than_one_batch_is_refused():
     with pytest.raises(
         InputError, match=r"smaller than one batch of 16: it gives 9 chunks; lower data.batch_size to 9"

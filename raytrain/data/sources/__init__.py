@@ -27,6 +27,7 @@ _TIERS: list[list[Kind]] = [
 _KNOWN = "raytrain reads audio, .npy, .txt, .csv, .tsv, .jsonl, .parquet and .arrow files, and folders with a wav.scp"
 _ABOUT = re.compile(r"(?i)/(readme|licen[sc]e)\.(txt|text|md)(\?.*)?$")
 _METADATA = re.compile(r"/metadata\.(csv|jsonl|parquet)(\?.*)?$")  # where Hugging Face keeps a folder's labels
+_SPLIT = re.compile(r"/(train|test|valid|validation|dev)(?=[-./])")
 
 
 def find_origin(source: Source) -> Origin:
@@ -77,12 +78,12 @@ def _by_suffix(name: str, files: list[str]) -> Origin:
         chosen, origin = max(found, key=lambda each: len(each[0]))
         if chosen:
             source = origin(name, [file for file in chosen if not _ABOUT.search(file)] or chosen)
-            return _noting(source, _passed_over(name, files, suffixes, chosen))
+            return _noting(source, _passed_over(name, files, suffixes, chosen) + _mixed_splits(name, chosen))
     if files == [name]:
         with Location.of(name).open() as file:
             if file.read(6).startswith((b"PAR1", b"ARROW1")):
                 return tables.origin(name, files)
-    cure = "save it as CSV" if suffixes[0] in ("xlsx", "xls", "ods") else (_KNOWN)
+    cure = "save it as CSV" if suffixes[0] in ("xlsx", "xls", "ods") else _KNOWN
     raise InputError(f"{name}: {'not a known kind of source' if files == [name] else 'no data found'}; {cure}")
 
 
@@ -95,6 +96,17 @@ def _passed_over(name: str, files: list[str], suffixes: list[str], chosen: list[
         ]
     labels = next(filter(_METADATA.search, files), None) if kind in folders.AUDIO_SUFFIXES else None
     return [f"{name}: reading only the audio; for the columns of {labels}, name that file"] if labels else []
+
+
+def _mixed_splits(name: str, files: list[str]) -> list[str]:
+    """A warning for a folder with the tables of several splits, as Hugging Face saves and shares them."""
+    if suffix_of(files[0]) not in (*tables.SUFFIXES, *json_lines.SUFFIXES, *delimited.SUFFIXES):
+        return []
+    folder = len(os.path.commonpath(files))
+    splits = sorted({match[1] for file in files if (match := _SPLIT.search(file, folder))})
+    if "train" not in splits or len(splits) == 1:
+        return []
+    return [f"{name}: reading the splits {', '.join(splits)} as one; for one of them, name its folder or its files"]
 
 
 def _noting(origin: Origin, notes: list[str]) -> Origin:

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 from functools import partial
-from hashlib import sha256
+from hashlib import file_digest
 
 import numpy as np
 import pyarrow as pa
@@ -62,10 +62,8 @@ def _run(command: str, folder: str, cache: Location) -> tuple[str, str]:
         errors.seek(0)
         if status:
             return "", f"failed with status {status}: {errors.read().decode(errors='replace').strip()[-200:]}"
-        digest = sha256()
         output.seek(0)
-        while block := output.read(1 << 20):
-            digest.update(block)
+        digest = file_digest(output, "sha256")
         if not output.tell():
             return "", "wrote nothing"
         output.seek(0)

@@ -91,7 +91,9 @@ def _find_header(rows: list[Row]) -> int:
         if data is not None or counts[-1] > max(counts[:-1], default=0) or find_id(rows[named[0]][1][:1]):
             return named[0]
     width = Counter(len(row) for _, row in rows[data:]).most_common(1)[0][0]
-    filled = [sum(map(bool, row)) if len(row) >= width else 0 for _, row in rows[: 10 if data is None else data]]
+    # The first cell always counts, since pandas leaves it blank in a header.
+    above = rows[: 10 if data is None else data]
+    filled = [1 + sum(map(bool, row[1:])) if len(row) >= width else 0 for _, row in above]
     if not filled:
         return -1
     full = [at for at, count in enumerate(filled) if count == max(filled)]
@@ -153,9 +155,11 @@ def _read_parts(rows: Iterator[Row], header: Row, separator: str, file: int) -> 
                 cure = f"; put quotes around text that holds {separator!r}" if len(row) > width else ""
                 problems[at] = f"has {len(row)} cells, but the header (line {header_line}) has {width}{cure}"
                 row += [""] * (width - len(row))
-        # A column with no name is a spreadsheet's margin, or pandas' row numbers.
+        # A column with no name is a spreadsheet's margin, or pandas' index.
         plain = {name: pa.array([row[at] for _, row in batch], TEXT) for at, name in enumerate(names) if name}
         columns = describe(plain, {}, [line for line, _ in batch], file)
+        if not names[0]:
+            columns["unnamed"] = pa.array([row[0] or None for _, row in batch], TEXT)
         yield Part({"problem:": pa.array(problems, TEXT)} | columns)
 
 
@@ -175,13 +179,20 @@ def _give_types(listing: Listing, work: Work) -> None:
     for name, values in texts.items():
         if len(marks[name]) == 2:  # whole numbers, or only the likes of 1,234 and 1.234
             decimal = source.decimal or ("," if certain == {","} else ".")
-            doubtful = "." if decimal == "," else "," if certain != {"."} else ""
-            if not source.decimal and doubtful and (row := cells.first_with(values, doubtful)) >= 0:
+            # Other columns are a hint only. `1,234` needs one, and `1.234` is doubted where they have decimal commas.
+            doubtful = "" if source.decimal or certain == {"."} else "." if certain == {","} else ","
+            if doubtful and (row := cells.first_with(values, doubtful)) >= 0:
                 raise InputError(
                     f"{where(name, row)} may have decimals or be in the thousands; "
                     "give this source decimal: ',' or decimal: '.'"
                 )
             listing.columns[f"value:{name}"] = cells.as_numbers(values, decimal)
+        elif marks[name] and source.decimal and source.decimal not in marks[name]:
+            row = cells.first_with(values, min(marks[name]))
+            listing.notes.append(
+                f"{where(name, max(row, 0))} is not a number with decimal: '{source.decimal}', so the whole column "
+                "arrives as text"
+            )
         elif marks[name]:
             listing.columns[f"value:{name}"] = cells.as_numbers(values, min(marks[name]))
         elif (booleans := cells.as_booleans(values)) is not None:

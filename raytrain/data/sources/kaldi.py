@@ -10,19 +10,22 @@ import pyarrow.compute as pc
 
 from raytrain.data.cache import stamps
 from raytrain.data.listing import Listing, Origin, Work
+from raytrain.data.sources.lines import read_text
 from raytrain.data.sources.scp import Scp
+from raytrain.errors import InputError
 from raytrain.files import Location
 
 MAIN_FILES = ("wav.scp", "feats.scp")
 _FIELD_OF = {"wav.scp": "speech", "utt2spk": "speaker", "text": "text"}
 _NOT_FIELDS = ("cmvn.scp", "utt2dur", "utt2num_frames", "utt2num_samples", "utt2uniq")
+_USUAL_FRAME_SHIFT = 0.01
 _TIME = r"-?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _SEGMENT = rf"^(?P<recording>\S+)\s+(?P<begin>{_TIME})\s+(?P<end>{_TIME})$"
 
 
 def origin(folder: Location, only: str | None = None) -> Origin:
     """With `only`, that is the one `.scp` file that is read."""
-    names = [name for name in folder.names() if re.fullmatch(r"text|segments|utt2\w+|\w[-\w]*\.scp", name)]
+    names = [name for name in folder.names() if re.fullmatch(r"text|segments|frame_shift|utt2\w+|\w[-\w]*\.scp", name)]
     names = [name for name in names if name not in _NOT_FIELDS and not (only and name.endswith(".scp"))]
     names = sorted([*names, only] if only else names, key=lambda name: (not name.endswith(".scp"), name != "wav.scp"))
     files = {name: str(folder / name) for name in names}
@@ -34,27 +37,54 @@ def _list(files: dict[str, str], only: str | None, work: Work) -> Listing:
     fields = {_FIELD_OF.get(name, name.removesuffix(".scp").removeprefix("utt2")): name for name in files}
     if only and only.lower() != "feats.scp":
         fields = {"speech" if name == only else field: name for field, name in fields.items()}
-    fields.pop("segments", None)
+    fields = {field: name for field, name in fields.items() if name not in ("segments", "frame_shift")}
     wanted = {*work.source.fields, *work.source.rename}
     if work.source.fields and wanted <= set(fields):
         fields = {field: name for field, name in fields.items() if field in wanted}
     tables = {field: Scp.read(files[name]) for field, name in fields.items()}
-    segments = Scp.read(files["segments"]) if "segments" in files and "speech" in tables else None
+    segments = Scp.read(files["segments"]) if "segments" in files else None
+    listed = [field for field in tables if fields[field].lower().endswith(".scp")]
+    by_recording = [each for each in listed if segments and (each == "speech" or _by_recording(tables[each], segments))]
+    if not {"speech", "feats"} & set(by_recording):  # then there is nothing to cut
+        segments, by_recording = None, []
     main = segments or next(iter(tables.values()))
     listing = main.start(work)
     if not len(listing):
         return listing
     recordings, times = _read_segments(segments, listing) if segments else (None, {})
     for field, table in tables.items():
-        if not fields[field].lower().endswith(".scp"):
+        if field not in listed:
             table.note_others(listing, main)
             table.add_text(listing, field)
-        elif recordings and (field == "speech" or not pc.any(pc.is_in(listing.columns["id"], table.ids)).as_py()):
+        elif field in by_recording:
             table.add_files(listing, field, work, recordings)
             listing.columns |= {f"{name}:{field}": values for name, values in times.items()}
         else:
             table.add_files(listing, field, work)
+    if "feats" in by_recording:
+        shift = _frame_shift(files, listing)
+        listing.columns["frame_rate:feats"] = pa.array(np.full(len(listing), 1 / shift))
     return listing
+
+
+def _by_recording(table: Scp, segments: Scp) -> bool:
+    """Whether a table's ids are those of recordings, and not of utterances."""
+    recordings = pc.replace_substring_regex(segments.values, r"\s.*", "")
+    return pc.any(pc.is_in(recordings, table.ids)).as_py() and not pc.any(pc.is_in(segments.ids, table.ids)).as_py()
+
+
+def _frame_shift(files: dict[str, str], listing: Listing) -> float:
+    """The seconds from one frame of features to the next."""
+    if "frame_shift" not in files:
+        listing.notes.append(
+            f"{files['feats.scp']} lists recordings, which segments cuts at {_USUAL_FRAME_SHIFT} s a frame; "
+            "write the true seconds in a file frame_shift beside it"
+        )
+        return _USUAL_FRAME_SHIFT
+    text = read_text(files["frame_shift"]).strip()
+    if not re.fullmatch(_TIME, text) or not 0 < (shift := float(text.replace(",", "."))) <= 1:
+        raise InputError(f"{files['frame_shift']} should hold the seconds of a frame, such as 0.01, not '{text[:20]}'")
+    return shift
 
 
 def _read_segments(segments: Scp, listing: Listing) -> tuple[pa.Array, dict[str, pa.Array]]:

@@ -26,6 +26,8 @@ def origin(data: Any) -> Origin:
     name = f"the {type(data).__name__} given in Python"
     if hasattr(data, "map_batches") and hasattr(data, "iter_batches"):
         read = _list_ray_dataset
+    elif hasattr(data, "with_format") and hasattr(data, "__len__") and data.format["type"] != "custom":
+        read = _list_hugging_face
     elif hasattr(data, "__arrow_c_stream__"):  # pyarrow, pandas, Polars
         read = _list_table
     elif hasattr(data, "__len__") and hasattr(data, "__getitem__"):
@@ -45,6 +47,12 @@ def _list_table(data: Any, work: Work) -> list[Part]:
     table = pa.table(data)
     rows = max(1, table.num_rows * SHARD_BYTES // max(1, table.nbytes))
     return [_store(work.folder, table.slice(first, rows)) for first in range(0, table.num_rows, rows)]
+
+
+def _list_hugging_face(data: Any, work: Work) -> list[Part]:
+    """From its Arrow rows, so that audio stays compressed and needs no decoder of that library's."""
+    rows = max(1, data.data.num_rows * SHARD_BYTES // max(1, data.data.nbytes))
+    return [_store(work.folder, table) for table in data.with_format("arrow", data.format["columns"]).iter(rows)]
 
 
 def _store(folder: Location, table: pa.Table) -> Part:

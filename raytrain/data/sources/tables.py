@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from functools import partial
 from typing import Any
@@ -13,7 +14,19 @@ import pyarrow as pa
 from raytrain.config.source import Source
 from raytrain.data.cache import stamps
 from raytrain.data.headers import Header, read_header
-from raytrain.data.listing import RATE_NAMES, TEXT, Listing, Origin, Part, Work, describe, is_needed, join, stored
+from raytrain.data.listing import (
+    PANDAS_INDEX,
+    RATE_NAMES,
+    TEXT,
+    Listing,
+    Origin,
+    Part,
+    Work,
+    describe,
+    is_needed,
+    join,
+    stored,
+)
 from raytrain.data.measuring import header_columns, resolve
 from raytrain.data.parallel import overlapped
 from raytrain.data.ragged import Ragged, from_arrow, is_number, is_sequence
@@ -57,13 +70,17 @@ def list_table(table: pa.Table, folder: Location, file: int = 0, group: Group | 
     for field, column in zip(table.schema, table.columns, strict=True):
         if field.name in embedded:
             more |= {f"{kind}:{field.name}": values for kind, values in _embedded(field.name, column, root).items()}
+            if rate := _declared_rate(table, field.name):
+                more[f"declared_rate:{field.name}"] = pa.array(np.full(table.num_rows, rate))
         elif pa.types.is_struct(field.type) and {"array", "sampling_rate"} <= {each.name for each in field.type}:
             members = dict(zip((each.name for each in field.type), column.flatten(), strict=True))
             sequences[field.name] = from_arrow(members["array"], field.type.field("array"))
             more[f"rate:{field.name}"], in_place = members["sampling_rate"], False
         elif is_sequence(field.type):
             sequences[field.name] = from_arrow(column, field)
-        elif not field.name.startswith("__index_level_"):  # pandas' row numbers
+        elif field.name == PANDAS_INDEX and (field.type in (pa.string(), TEXT) or pa.types.is_integer(field.type)):
+            more["unnamed"] = column.cast(TEXT)
+        elif not field.name.startswith("__index_level_"):
             plain[field.name] = column.cast(field.type.value_type) if pa.types.is_dictionary(field.type) else column
     signals = [
         name for name, ragged in sequences.items() if ragged.values.dtype.kind == "f" and ragged.values.ndim == 1
@@ -127,6 +144,14 @@ def _reading(path: str, function: Any, *arguments: Any) -> Any:
         return function(*arguments)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise InputError(f"cannot read {path}: {error}") from None
+
+
+def _declared_rate(table: pa.Table, name: str) -> int | None:
+    """The rate that Hugging Face would resample an audio column to. Its files keep their own."""
+    try:
+        return int(json.loads(table.schema.metadata[b"huggingface"])["info"]["features"][name]["sampling_rate"])
+    except (KeyError, TypeError, ValueError):
+        return None
 
 
 def _embedded(name: str, column: pa.ChunkedArray, root: Location) -> dict[str, Any]:

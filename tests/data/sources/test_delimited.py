@@ -179,3 +179,31 @@ def test_columns_that_look_as_if_they_counted_and_do_not_get_a_warning(tmp_path)
     assert "to keep the column utt_id" in shown[-2].text and "'start' does not cut it" in shown[-1].text
     corpus = opened({"path": path, "rename": {"start": "offset", "utt_id": "id"}, "fields": "wav"})
     assert (column(corpus, "id"), column(corpus, "wav")) == (["x", "y"], lists([a[:4000], a[4000:]]))
+
+
+def test_a_number_with_another_mark_than_the_stated_one_stays_text(tmp_path):
+    path, shown = write(tmp_path / "m.csv", "id;labels;score\na;3;0.5\nb;1,2;2\n"), []
+    corpus = opened({"path": path, "decimal": "."}, show=shown.append)
+    assert (column(corpus, "labels"), column(corpus, "score")) == (["3", "1,2"], [0.5, 2])
+    assert "line 3 (id 'b'): labels '1,2' is not a number with decimal: '.'" in shown[-1].text
+    assert column(opened({"path": path, "decimal": ","}), "score") == ["0.5", "2"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    ("index", "audio", "ids"),
+    [
+        (["u1", "u2"], True, ["u1", "u2"]),
+        (["007", "008"], True, ["007", "008"]),
+        (["u1", "u2"], False, ["u1", "u2"]),
+        ([7, 3], True, ["a", "b"]),
+        ([7, 3], False, ["7", "3"]),
+        ([0, 0], False, ["0", "1"]),
+    ],
+)
+def test_pandas_index_names_the_records_unless_it_is_row_numbers(tmp_path, clips, suffix, index, audio, ids):
+    values = {"label": [5, 6], "x": ["wav/a.wav", "wav/b.wav"] if audio else ["p", "q"]}
+    path = tmp_path / f"m.{suffix}"
+    getattr(pytest.importorskip("pandas").DataFrame(values, index), f"to_{suffix}")(path)
+    corpus = opened({"path": path, "fields": ["label", "x"]})
+    assert (column(corpus, "id"), column(corpus, "label"), set(corpus.fields)) == (ids, [5, 6], {"label", "x"})

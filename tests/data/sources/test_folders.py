@@ -165,9 +165,12 @@ def test_a_damaged_or_transposed_array_is_a_bad_record(tmp_path):
     assert "time must be the first axis" in message and "its header is damaged" in message
 
 
-@pytest.mark.parametrize("peak", [1.5, 30000])
-def test_float_audio_on_the_scale_of_16_bits_gets_a_warning(tmp_path, peak):
-    write_audio(tmp_path / "a.wav", np.full((9, 2), peak, np.float32), subtype="FLOAT")
-    shown = []
-    assert column(opened(tmp_path, show=shown.append), "speech") == [[[peak, peak]] * 9]
-    assert ("full scale is 1" in str(shown)) == (peak > 2)
+@pytest.mark.parametrize(("name", "subtype"), [("a.wav", "FLOAT"), ("a.wav", "DOUBLE"), ("a.aiff", "FLOAT")])
+def test_float_audio_is_clipped_with_a_warning_and_refused_on_the_scale_of_16_bits(tmp_path, name, subtype):
+    frames, shown = np.array([[1.5, -3], [0.5, -0.25]] * 40), []
+    soundfile.write(tmp_path / name, frames, 8000, subtype)
+    assert column(opened(tmp_path, show=shown.append), "speech") == [[[1, -1], [0.5, -0.25]] * 40]
+    assert "(id 'a'): 'speech' passes full scale and is clipped" in shown[-1].text
+    assert np.abs(column(opened(tmp_path, sample_rate=16000), "speech")).max() == 1
+    soundfile.write(tmp_path / name, frames * 10_000, 8000, subtype)
+    assert f"{name}' has samples as large as 30000, and full scale is 1" in refusal(tmp_path)

@@ -98,6 +98,37 @@ def test_plain_matrices_are_read_from_an_archive(tmp_path):
     assert "line 2 (id 'b')" in refusal(tmp_path / "feats.scp")
 
 
+@pytest.mark.parametrize("compressed", [False, True])
+def test_segments_cut_features_that_are_listed_by_recording(tmp_path, compressed):
+    kaldi = pytest.importorskip("kaldi_native_io")
+    matrix, files = np.arange(200, dtype=np.float32).reshape(100, 2), f"ark,scp:{tmp_path}/f.ark,{tmp_path}/feats.scp"
+    with (kaldi.CompressedMatrixWriter if compressed else kaldi.FloatMatrixWriter)(files) as writer:
+        writer.write("r", matrix, *[kaldi.CompressionMethod.kOneByteUnsignedInteger] * compressed)
+    write(tmp_path / "segments", "a r 0.1 0.3\nb r 0.5 -1\n")
+    shown = []
+    assert contents(opened(tmp_path, show=shown.append)) == {
+        "id": ["a", "b"],
+        "feats": lists([matrix[10:30], matrix[50:]]),
+    }
+    assert "cuts at 0.01 s a frame" in shown[-1].text
+    write_clips(tmp_path, r=16000)
+    np.save(tmp_path / "r.npy", np.ones(4))
+    for name, text in {"wav.scp": "r r.wav", "xvector.scp": "r r.npy", "frame_shift": "0.02\n"}.items():
+        write(tmp_path / name, text)
+    corpus = opened(tmp_path)
+    assert column(corpus, "feats") == lists([matrix[5:15], matrix[25:]])
+    assert [corpus.lengths(name).tolist() for name in ("speech", "xvector")] == [[1600, 12000], [4, 4]]
+    write(tmp_path / "frame_shift", "10")
+    assert "frame_shift should hold the seconds of a frame" in refusal(tmp_path)
+
+
+def test_features_that_are_listed_by_utterance_are_not_cut_again(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones((20, 2)))
+    write(tmp_path / "feats.scp", "a a.npy\n")
+    write(tmp_path / "segments", "a a 0.1 0.3\n")
+    assert opened(tmp_path).lengths("feats").tolist() == [20]
+
+
 @needs_formats
 def test_real_compressed_features():
     pytest.importorskip("kaldi_native_io")

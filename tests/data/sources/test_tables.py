@@ -138,3 +138,56 @@ def test_partition_folders_give_their_columns(tmp_path):
     values = {"id": ["a", "b", "c"], "x": [[1], [2], [3]], "label": [1, 1, 2], "speaker": ["007", "a b", "007"]}
     pq.write_to_dataset(pa.table(values), tmp_path / "day=1", partition_cols=["label", "speaker"])
     assert contents(opened(tmp_path / "day=1")) == values
+
+
+class Array2D(pa.ExtensionType):
+    """As Hugging Face's `datasets` registers it: nested lists, with a shape and a `value_type` that is text."""
+
+    shape, value_type = (None, 2), "float32"
+
+    def __init__(self):
+        super().__init__(pa.list_(pa.list_(pa.float32())), "tests.Array2D")
+
+    def __arrow_ext_serialize__(self):
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type, serialized):
+        return cls()
+
+
+def test_hugging_faces_arrays_are_read_while_its_library_is_loaded():
+    values = pa.ExtensionArray.from_storage(Array2D(), pa.array(EXPECTED["nested"], Array2D().storage_type))
+    assert column(opened(pa.table({"x": values})), "x") == EXPECTED["nested"]
+
+
+def test_audio_that_hugging_face_would_resample_gets_a_warning(tmp_path):
+    write_clips(tmp_path, a=30)
+    about = {"huggingface": json.dumps({"info": {"features": {"audio": {"sampling_rate": 16000, "_type": "Audio"}}}})}
+    table = pa.table({"audio": [{"bytes": (tmp_path / "a.wav").read_bytes(), "path": "a.wav"}]}, metadata=about)
+    for rate in (None, 16000):
+        shown = []
+        opened(save(table, tmp_path / "t.parquet", 9), show=shown.append, sample_rate=rate)
+        assert ("set data.sample_rate: 16000" in str(shown)) == (rate is None)
+
+
+@pytest.mark.parametrize("name", ["{}/data-00000-of-00001.arrow", "data/{}-00000-of-00001.parquet"])
+def test_a_folder_of_several_splits_gets_a_warning(tmp_path, name):
+    for split in ("train", "test"):
+        path = tmp_path / "train" / name.format(split)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save(pa.table({"x": [[1]]}), path, 9)
+    for source in (tmp_path / "train", path):
+        shown = []
+        opened(source, show=shown.append)
+        assert ("reading the splits test, train as one" in str(shown)) == source.is_dir()
+
+
+def test_a_hugging_face_dataset_in_python_gives_its_chosen_rows_and_audio(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    clips = write_clips(tmp_path, a=30, b=40)
+    data = datasets.Dataset.from_dict({"audio": [str(tmp_path / f"{name}.wav") for name in clips], "n": [1, 2]})
+    data = data.cast_column("audio", datasets.Audio()).select([1, 0])
+    assert contents(opened(data)) == {"id": ["b", "a"], "audio": lists(clips)[::-1], "n": [2, 1]}
+    doubled = data.remove_columns("audio").with_transform(lambda rows: {"n": [2 * n for n in rows["n"]]})
+    assert column(opened(doubled), "n") == [4, 2]

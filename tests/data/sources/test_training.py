@@ -1,6 +1,7 @@
 """The same records, in every kind of source, on disk and on S3, train the same model."""
 
 import gzip
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from raytrain.data.packing import pack
 from raytrain.files import Location
 from raytrain.store.atomic import write_atomic
 from tests.data.corpora import FORMATS, column, contents, needs_formats, opened, refusal, signal, write, write_audio
-from tests.toy import WIDTH, Recorder, Toy, final_weights, fit, same_bits
+from tests.toy import WIDTH, Recorder, Toy, final_weights, fit, same_bits, toy_config
 
 RECORDS = {f"r{at}": signal(2 * WIDTH + at, at) for at in range(8)}
 TABLE = pa.table({"id": list(RECORDS), "speech": list(RECORDS.values())})
@@ -149,6 +150,20 @@ def test_from_s3(folder, bucket, expected, tmp_path, path):
 
 def test_from_text_through_prepare(folder, expected, tmp_path):
     assert same_bits(train(folder / "text", tmp_path, FromText), expected)
+
+
+class Doubling(Toy):
+    def prepare(self, record):
+        return {**record, "speech": 2 * record["speech"]}
+
+
+def test_a_run_resumes_after_its_cache_was_deleted(tmp_path):
+    config = toy_config(tmp_path, {"task": Doubling, "data.cache": str(tmp_path / "cache"), "train.epochs": 1})
+    fit(config)
+    shutil.rmtree(tmp_path / "cache")
+    config.train.epochs = 2
+    unbroken = toy_config(tmp_path, {"task": Doubling, "output": str(tmp_path / "other"), "train.epochs": 2})
+    assert fit(config).history == fit(unbroken).history
 
 
 def test_with_the_cache_and_packed_data_on_s3(bucket, s3, expected, tmp_path):

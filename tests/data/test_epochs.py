@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from raytrain.data.cutting import Cutting
+from raytrain.data.epochs import Epochs
+from raytrain.data.plan import Catalog, Rules
+from raytrain.errors import InputError
+
+
+def epochs_of(records, seed=0, **rules):
+    """Each record gives one chunk, of either width, and a batch takes three of one width."""
+    catalog = Catalog(np.full(records, 11), np.arange(records), (0, records))
+    return Epochs(catalog, Rules(3, Cutting((10, 11), 1.0), seed=seed, **rules))
+
+
+def test_a_later_epoch_that_fills_no_batch_is_refused_at_once_if_the_run_would_reach_it():
+    def fills(seed, rounds):
+        return [bool(epochs_of(4, seed).lanes(number).steps.any()) for number in range(rounds)]
+
+    seed = next(seed for seed in range(200) if fills(seed, 3) == [True, True, False])
+    for epochs, steps in ((2, None), (None, 2), (9, 2)):
+        epochs_of(4, seed).refuse_too_small(epochs, steps)
+    epochs_of(4, seed, epoch_steps=2).refuse_too_small(1, None)
+    for rules, epochs, steps in (({}, 3, None), ({}, None, 3), ({"epoch_steps": 3}, 1, None)):
+        with pytest.raises(InputError, match="smaller than one batch of 3: it gives 4 chunks in pass 3"):
+            epochs_of(4, seed, **rules).refuse_too_small(epochs, steps)
+
+
+def test_with_enough_records_no_later_epoch_is_counted(monkeypatch):
+    epochs, counted = epochs_of(5), []
+    lanes = epochs.lanes
+    monkeypatch.setattr(epochs, "lanes", lambda number: counted.append(number) or lanes(number))
+    epochs.refuse_too_small(100, None)
+    assert counted == [0]
