@@ -1,11 +1,13 @@
 """Averaging ten weight files: raytrain beside ESPnet's `average_nbest_models`, in processor time and heap.
 
-Each round is a new process, with the files in the page cache. It needs 12 times `--megabytes` of disk, and Linux.
+Each round is a new process, with the files in the page cache if they fit. It needs Linux, and 15 times `--megabytes`
+of disk.
 """
 
 import argparse
 import json
 import os
+import shutil
 import tempfile
 import threading
 import time
@@ -54,6 +56,10 @@ def with_espnet(folder: str, ns: list[int]) -> dict[str, float]:
 
 def measure(work: Callable[[], object], folder: Path) -> dict[str, float]:
     """The heap is the anonymous memory beyond what the imports took; mapped files are the system's to evict."""
+    if _fits_in_memory(EPOCHS * (folder / "1epoch.pth").stat().st_size):
+        for path in folder.glob("*epoch.pth"):  # the system may have dropped some from its cache since the last round
+            with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
+                shutil.copyfileobj(file, nowhere)
     done, seen, watching = threading.Event(), [_heap()], []
 
     def watch() -> None:
@@ -72,6 +78,10 @@ def measure(work: Callable[[], object], folder: Path) -> dict[str, float]:
     return {"cpu": seconds - watching[0], "heap": max(seen) - seen[0], "mean": first.double().mean().item()}
 
 
+def _fits_in_memory(size: int) -> bool:
+    return size < 0.8 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _heap() -> int:
     resident, shared = Path("/proc/self/statm").read_text().split()[1:3]
     return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
@@ -80,7 +90,7 @@ def _heap() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=400, help="the size of each file")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print(harness.machine())
     with tempfile.TemporaryDirectory(prefix="raytrain-averaging-") as folder:
@@ -89,10 +99,12 @@ def main() -> None:
             "raytrain": partial(harness.call, with_raytrain, folder, [EPOCHS]),
             "raytrain, n = 3, 5 and 10": partial(harness.call, with_raytrain, folder, [3, 5, EPOCHS]),
         }
-        if harness.has_peers():
-            contenders["ESPnet"] = partial(harness.call, with_espnet, folder, [EPOCHS], peers=True)
-        else:
+        if not harness.has_peers():
             print("ESPnet is left out: the peers are not installed")
+        elif not _fits_in_memory((EPOCHS + 1) * size):
+            print("ESPnet is left out: it loads every file, and they do not fit in memory")
+        else:
+            contenders["ESPnet"] = partial(harness.call, with_espnet, folder, [EPOCHS], peers=True)
         samples = harness.interleave(contenders, arguments.rounds)
     results = [sample["mean"] for rounds in samples.values() for sample in rounds]
     if max(results) - min(results) > 1e-6:

@@ -172,8 +172,7 @@ def measure(scratch: str, digits: str | None, times: int, rounds: int) -> dict[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("digits", nargs="?", default=os.environ.get("FSDD"), help="recordings folder (default: $FSDD)")
-    parser.add_argument("--times", type=int, nargs="+", default=[1, 10], help="multiples of the data's size")
-    parser.add_argument("--rounds", type=int, default=5, help="at the plain size; larger sizes get half as many")
+    harness.add_sizes(parser, rounds=5)
     arguments = parser.parse_args()
     digits = os.path.abspath(arguments.digits) if arguments.digits else None
     if digits and not any(Path(digits).glob("*.wav")):
@@ -181,9 +180,8 @@ def main() -> None:
     print(harness.machine())
     print(f"Clips: {digits}" if digits else "Clips: generated noise of the spoken digits' lengths; no folder was given")
     for times in arguments.times:
-        rounds = arguments.rounds if times == 1 else max(1, arguments.rounds // 2)
         with tempfile.TemporaryDirectory() as scratch:
-            for title, samples in harness.call(measure, scratch, digits, times, rounds, peers=True).items():
+            for title, samples in harness.call(measure, scratch, digits, times, arguments.rounds, peers=True).items():
                 harness.compare(title, samples, against="ESPnet", higher_is_better=True)
 
 

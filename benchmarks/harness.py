@@ -4,6 +4,7 @@ samples = interleave({"raytrain": ours, "ESPnet": theirs}, rounds=5)  # each ret
 compare("Chunks a second", samples, against="ESPnet", higher_is_better=True)
 """
 
+import argparse
 import json
 import os
 import platform
@@ -21,6 +22,11 @@ PEERS_PYTHON = ROOT / ".peers" / "bin" / "python"
 _CALL = """import importlib, json, sys
 function = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
 print("\\n" + json.dumps(function(*json.loads(sys.argv[3]))))"""
+
+
+def add_sizes(parser: argparse.ArgumentParser, rounds: int) -> None:
+    parser.add_argument("--times", type=int, nargs="+", default=[1, 10], help="multiples of the data's size")
+    parser.add_argument("--rounds", type=int, default=rounds)
 
 
 def interleave(contenders: Mapping[str, Callable[[], T]], rounds: int = 5, warm_up: int = 0) -> dict[str, list[T]]:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import compare, interleave, machine, seconds
+from benchmarks.harness import add_sizes, compare, interleave, machine, seconds
 
 # Both write the time of their first finished step to $STAMP.
 BARE = """
@@ -22,7 +22,7 @@ import numpy as np, ray, ray.train, ray.train.torch, torch
 
 
 def train(stamp=os.environ["STAMP"]):
-    model = ray.train.torch.prepare_model(torch.nn.Linear(64, 1))
+    model = ray.train.torch.prepare_model(torch.nn.Linear(16000, 1))
     optimizer = torch.optim.AdamW(model.parameters())
     for step, batch in enumerate(ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=16)):
         model(batch["speech"].float()).square().mean().backward()
@@ -49,7 +49,7 @@ from raytrain import Hook, Task
 
 class Tiny(Task):
     def build_model(self):
-        return torch.nn.Linear(64, 1)
+        return torch.nn.Linear(16000, 1)
 
     def step(self, model, batch):
         return model(batch["speech"]).square().mean()
@@ -64,13 +64,19 @@ class Stamp(Hook):
 CONFIG = """
 task: tiny.py:Tiny
 output: exp
-data: {train: train.parquet, batch_size: 16, chunk: {length: 64}}
+data: {train: train.parquet, batch_size: 16, chunk: {length: 16000}}
 train: {epochs: 1}
 cluster: {workers: 1, device: cpu}
 hooks: [{name: "tiny.py:Stamp"}]
 report: false
 """
 RAYTRAIN = ("-m", "raytrain")
+RECORDS = 400
+
+
+def write_records(path: Path, records: int) -> None:
+    speech = list(np.random.default_rng(0).standard_normal((records, 16000), dtype=np.float32))
+    pq.write_table(pa.table({"id": list(map(str, range(records))), "speech": speech}), path, row_group_size=100)
 
 
 def run(folder: Path, *arguments: str, status: int = 0) -> None:
@@ -96,29 +102,29 @@ def first_step(folder: Path, *arguments: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
-    rounds = parser.parse_args().rounds
+    add_sizes(parser, rounds=2)
+    options = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         files = {"bare.py": BARE, "tiny.py": TASK, "tiny.yaml": CONFIG, "ray_bootstrap_config.yaml": "{}"}
         for name, text in files.items():
             (folder / name).write_text(text)
-        speech = list(np.random.default_rng(0).standard_normal((64, 64), dtype=np.float32))
-        pq.write_table(pa.table({"id": list(map(str, range(64))), "speech": speech}), folder / "train.parquet")
-
         commands = {
             "python -c pass": partial(run, folder, "-c", "pass"),
             "raytrain --help": partial(run, folder, *RAYTRAIN, "--help"),
             "a config error": partial(run, folder, *RAYTRAIN, "train", "tiny.yaml", "-o", "train.epoks=1", status=2),
         }
-        answers = interleave({name: partial(seconds, command) for name, command in commands.items()}, 5, warm_up=1)
+        answers = interleave({name: partial(seconds, command) for name, command in commands.items()}, 9, warm_up=1)
         compare("Seconds to answer", answers, against="python -c pass")
         launches = {
             "raytrain": partial(first_step, folder, *RAYTRAIN, "train", "tiny.yaml", "--overwrite"),
             "bare Ray": partial(first_step, folder, "bare.py"),
         }
-        compare("Seconds from launch to the first step", interleave(launches, rounds), against="bare Ray")
+        for times in options.times:
+            write_records(folder / "train.parquet", RECORDS * times)
+            title = f"Seconds from launch to the first step, {RECORDS * times:,} records of a second"
+            compare(title, interleave(launches, options.rounds), against="bare Ray")
 
 
 if __name__ == "__main__":

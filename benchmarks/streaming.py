@@ -1,10 +1,11 @@
 """Chunks of 16,000 samples through Ray Data to one reader, against `flat_map` with a shuffle buffer.
 
 Every contender reads the same epochs on the same warm cluster, and this process is the reader. raytrain keeps decoded
-Parquet row groups in memory up to a limit, which the default size stays under; `--records 4000` goes beyond it.
+Parquet row groups in memory up to a limit, which the plain size stays under and ten times the size goes beyond.
 """
 
 import argparse
+import itertools
 import os
 import tempfile
 import time
@@ -17,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import compare, interleave, machine
+from benchmarks.harness import add_sizes, call, compare, interleave, machine
 from raytrain import Config
 from raytrain.cluster import connect
 from raytrain.cluster.budget import plan_reading
@@ -28,7 +29,8 @@ from raytrain.data.packing import pack
 from raytrain.data.split import load_data
 from raytrain.files import Location
 
-WIDTH, HOP, BATCH, RECORD, FILE_RECORDS = 16_000, 8_000, 64, 8 * 16_000, 100
+WIDTH, HOP, BATCH = 16_000, 8_000, 64
+RECORDS, RECORD, FILE_RECORDS = 400, 8 * 16_000, 100
 Batches = Callable[[], Iterable[np.ndarray]]
 
 
@@ -49,9 +51,10 @@ def ours(cluster: Cluster, config: Config, epochs: int) -> Batches:
 
     data = load_data(config, None, cache=Location.of(config.output) / "cache")
     reading = plan_reading(cluster.needs(), 1, cluster.nodes(), 1)
-    spans = [Span(True, epoch, 0, data.train.steps(epoch)) for epoch in range(1, epochs + 1)]
+    numbers = itertools.count(1)
 
     def batches() -> Iterator[np.ndarray]:
+        spans = [Span(True, epoch, 0, data.train.steps(epoch)) for epoch in itertools.islice(numbers, epochs)]
         stream = Stream(data, ray.put(Parcel.of(data)), reading, print)
         return (batch.fields["speech"] for batch in stream(spans, Share()))
 
@@ -81,17 +84,11 @@ def chunks_a_second(batches: Batches) -> float:
     return chunks / (time.perf_counter() - start)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=400, help="of 8 s each")
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    print(machine())
+def measure(records: int, epochs: int, rounds: int) -> dict[str, list[float]]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
-        write_parquet(folder / "parquet", options.records)
+        write_parquet(folder / "parquet", records)
         pack(str(folder / "parquet"), str(folder / "packed"))
         data = {"train": str(folder / "packed"), "batch_size": BATCH, "chunk": {"length": WIDTH}}
         where = {"workers": 1, "device": "cpu", "address": "local"}
@@ -99,13 +96,24 @@ def main() -> None:
         with connect(config) as cluster:
             unpacked = config.override({"data.train": str(folder / "parquet")})
             contenders = {
-                "raytrain, packed": ours(cluster, config, options.epochs),
-                "raytrain, Parquet": ours(cluster, unpacked, options.epochs),
-                "flat_map, Parquet": partial(flat_map, folder / "parquet", options.epochs),
+                "raytrain, packed": ours(cluster, config, epochs),
+                "raytrain, Parquet": ours(cluster, unpacked, epochs),
+                "flat_map, Parquet": partial(flat_map, folder / "parquet", epochs),
             }
             rates = {name: partial(chunks_a_second, batches) for name, batches in contenders.items()}
-            samples = interleave(rates, options.rounds, warm_up=1)
-    compare("Chunks a second", samples, against="flat_map, Parquet", higher_is_better=True)
+            return interleave(rates, rounds, warm_up=1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_sizes(parser, rounds=3)
+    options = parser.parse_args()
+    print(machine())
+    for times in options.times:
+        records, epochs = RECORDS * times, 3 if times == 1 else 1
+        samples = call(measure, records, epochs, options.rounds)
+        title = f"Chunks a second, {records:,} records of 8 s, {epochs} epoch{'s' * (epochs > 1)} a round"
+        compare(title, samples, against="flat_map, Parquet", higher_is_better=True)
 
 
 if __name__ == "__main__":

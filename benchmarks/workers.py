@@ -5,10 +5,12 @@ The first epoch is left out. The same run with `train.exact` gives that mode's c
 """
 
 import argparse
+import itertools
 import os
 import socket
 import tempfile
 from functools import partial
+from pathlib import Path
 
 from benchmarks import harness
 from raytrain.store.folder import RunFolder
@@ -36,29 +38,46 @@ def with_torchrun(clips: str, epochs: int, readers: int) -> list[float]:
         return [float(line) for line in harness.run_python(*torchrun, *script).split()]
 
 
+def link_clips(digits: Path, folder: Path, copies: int) -> None:
+    """A name still begins with its digit and ends with its number."""
+    for copy, file in itertools.product(range(copies), digits.glob("*.wav")):
+        (folder / file.name.replace("_", f"_{copy}", 1)).symlink_to(file)
+
+
+def race(clips: str, epochs: int, rounds: int, variants: bool) -> None:
+    waits: list[float] = []
+    contenders = {
+        "torchrun": partial(with_torchrun, clips, epochs, 0),
+        "raytrain": partial(with_raytrain, clips, epochs, waits),
+    }
+    if variants:
+        contenders["torchrun, a loader process each"] = partial(with_torchrun, clips, epochs, 1)
+        exact = "train.exact=true", "data.micro_batch_size=32"
+        contenders["raytrain, exact"] = partial(with_raytrain, clips, epochs, [], *exact)
+    runs = harness.interleave(contenders, rounds)
+    means = {name: [(ends[-1] - ends[0]) / (len(ends) - 1) for ends in each] for name, each in runs.items()}
+    title = f"Seconds an epoch of {len(os.listdir(clips)):,} clips, each run's mean over {epochs - 1}"
+    harness.compare(title, means, against="torchrun")
+    print(f"raytrain's workers waited for data {', '.join(f'{wait:.1%}' for wait in waits)} of the time")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fsdd", default=os.environ.get("FSDD"), help="the spoken digits' recordings folder")
-    parser.add_argument("--epochs", type=int, default=12)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=12, help="at the plain size; larger sizes get 3")
+    harness.add_sizes(parser, rounds=3)
     arguments = parser.parse_args()
     if not (arguments.fsdd and os.path.isdir(arguments.fsdd)):
         print("skipped: set FSDD to the spoken digits' recordings folder")
         return
     print(harness.machine())
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    work = os.path.abspath(arguments.fsdd), arguments.epochs
-    waits: list[float] = []
-    contenders = {
-        "torchrun": partial(with_torchrun, *work, 0),
-        "torchrun, a loader process each": partial(with_torchrun, *work, 1),
-        "raytrain": partial(with_raytrain, *work, waits),
-        "raytrain, exact": partial(with_raytrain, *work, [], "train.exact=true", "data.micro_batch_size=32"),
-    }
-    runs = harness.interleave(contenders, arguments.rounds)
-    means = {name: [(ends[-1] - ends[0]) / (len(ends) - 1) for ends in each] for name, each in runs.items()}
-    harness.compare("Seconds an epoch, each run's mean", means, against="torchrun")
-    print(f"raytrain's workers waited for data {', '.join(f'{wait:.1%}' for wait in waits)} of the time")
+    for times in arguments.times:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["XDG_CACHE_HOME"] = f"{scratch}/cache"
+            (clips := Path(scratch, "clips")).mkdir()
+            link_clips(Path(arguments.fsdd).resolve(), clips, times)
+            race(str(clips), arguments.epochs if times == 1 else 3, arguments.rounds, variants=times == 1)
 
 
 if __name__ == "__main__":

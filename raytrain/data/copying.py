@@ -12,7 +12,7 @@ WIDE_BYTES = 1 << 14  # from this size of chunk on, a Python loop beats a second
 FEW_CHUNKS = 12  # below this many it does too, as a gather takes time to set up
 
 
-def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+def empty(shape: tuple[int, ...], dtype: DTypeLike | None) -> np.ndarray:
     """Like `np.empty`, from Arrow's memory pool.
 
     malloc gives a block's memory back to the system, and the page faults of the next block cost as much as filling it.
