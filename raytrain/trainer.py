@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -75,15 +75,15 @@ class Trainer:
 
     def fit(self) -> Result:
         """Train what is left, then average and score. Raises `Interrupted` after saving on SIGINT or SIGTERM."""
-        with self._open(report=self.config.report) as run:
-            if not self._train(run, None):
+        with ExitStack() as stopping, self._open(report=self.config.report) as run:
+            if not self._train(run, None, stopping):
                 raise run.interruption(signal.SIGTERM)  # no signal came to this process, so one came to a worker
             return self._finish(run)
 
     def train(self, interrupted: Callable[[], bool] | None = None) -> bool:
         """Train, without averaging, to the end or until `interrupted()` is true. Returns whether it was the end."""
-        with self._open() as run:
-            return self._train(run, interrupted)
+        with ExitStack() as stopping, self._open() as run:
+            return self._train(run, interrupted, stopping)
 
     def finish(self) -> Result:
         """Average and score the epochs that the run has, without training."""
@@ -139,20 +139,23 @@ class Trainer:
                 run.record_failure(error)
             raise
 
-    def _train(self, run: _OpenRun, interrupted: Callable[[], bool] | None) -> bool:
+    def _train(self, run: _OpenRun, interrupted: Callable[[], bool] | None, stopping: ExitStack) -> bool:
+        """After a signal, its handlers pass to `stopping`: a second Ctrl-C exits at once until the run is closed."""
         if run.is_trained:
             return True
         run.announce()
         job = Job(self.config, self.task, assemble_hooks(self.config, self.hooks), run.data)
-        with Signals() as signals:
+        with ExitStack() as training:
+            signals = training.enter_context(Signals())
             run.record("running")
             run.cluster.train(job, lambda: signals.received is not None or bool(interrupted and interrupted()))
             run.catch_up()
             if run.is_trained and signals.received is None:  # averaging will load it, so its checksums matter
                 run.checkpoint = self.folder.newest_checkpoint(run.show)
             run.record_progress()
-        if signals.received is not None:
-            raise run.interruption(signals.received)
+            if signals.received is not None:
+                stopping.push(training.pop_all())
+                raise run.interruption(signals.received)
         return run.is_trained
 
     def _finish(self, run: _OpenRun) -> Result:

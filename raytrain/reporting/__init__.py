@@ -7,10 +7,8 @@ from contextlib import contextmanager, suppress
 from raytrain.display import Line, Show
 from raytrain.errors import InputError
 from raytrain.files import Location
-from raytrain.store.folder import RunFolder
+from raytrain.store.folder import WHICH_FOLDER, RunFolder
 from raytrain.store.names import REPORT
-
-PAGE = REPORT
 
 
 def report(folder: str | os.PathLike[str] | Location) -> str:
@@ -32,7 +30,7 @@ def report(folder: str | os.PathLike[str] | Location) -> str:
 
         page = run_page(opened, result)
     else:
-        raise InputError(f"{opened.root} is neither a run nor a sweep; give the folder that the config's output names")
+        raise InputError(f"{opened.root} is neither a run nor a sweep; {WHICH_FOLDER}")
     data = page.encode(errors="replace")
     if opened.read_bytes(REPORT) != data:  # running a finished run again changes nothing in its folder
         opened.write_bytes(REPORT, data)
@@ -48,12 +46,12 @@ def report_at_end(folder: Location, show: Show) -> Iterator[None]:
         with suppress(Exception, KeyboardInterrupt):
             if _has_begun(RunFolder(folder)):  # drawing takes seconds, and a slip in the model should show at once
                 show(Line(f"writing {REPORT}; Ctrl-C skips it"))
-                report_or_warn(folder, show)
+                _report_or_warn(folder, show)
         raise
-    report_or_warn(folder, show)
+    _report_or_warn(folder, show)
 
 
-def report_or_warn(folder: str | Location, show: Show) -> None:
+def _report_or_warn(folder: Location, show: Show) -> None:
     """A page is not worth failing a run for."""
     try:
         show(Line(f"report: {report(folder)}"))

@@ -11,6 +11,7 @@ import matplotlib
 import pytest
 
 from raytrain import Hook, InputError, Interrupted, Trainer, report, reporting
+from raytrain.cluster import signals
 from raytrain.config import Criterion
 from raytrain.display import Line
 from raytrain.reporting.curves import Marked, curves
@@ -59,6 +60,10 @@ def crash():
     return {}["label"]
 
 
+def fail_to_draw(_):
+    raise ZeroDivisionError
+
+
 def press_ctrl_c(*_):
     signal.raise_signal(signal.SIGINT)
 
@@ -71,7 +76,11 @@ def press_ctrl_c(*_):
             KeyError,
             ["The run failed", "last checkpoint is at step 8", "in crash", "KeyError: 'label'", "Failed"],
         ),
-        (press_ctrl_c, Interrupted, ["The run was interrupted", "It saved at step 10", "Interrupted at step 10"]),
+        (
+            press_ctrl_c,
+            Interrupted,
+            ["The run was interrupted", "It saved at step 10", "Interrupted at step 10", "<dd>10</dd>"],
+        ),
     ],
 )
 def test_a_run_that_is_cut_short_ends_with_a_page_that_says_so(tmp_path, act, error, told):
@@ -82,15 +91,27 @@ def test_a_run_that_is_cut_short_ends_with_a_page_that_says_so(tmp_path, act, er
     assert "1 best so far" in page
 
 
-@pytest.mark.parametrize("trouble", [lambda _: 1 / 0, press_ctrl_c])
-@pytest.mark.parametrize(("act", "error", "message"), [(crash, KeyError, "label"), (press_ctrl_c, Interrupted, "10")])
-def test_trouble_with_the_page_does_not_hide_how_the_run_ended(tmp_path, monkeypatch, trouble, act, error, message):
+@pytest.mark.parametrize(
+    ("act", "trouble", "error"),
+    [(crash, press_ctrl_c, KeyError), (crash, fail_to_draw, KeyError), (press_ctrl_c, fail_to_draw, Interrupted)],
+)
+def test_trouble_with_the_page_does_not_hide_how_the_run_ended(tmp_path, monkeypatch, act, trouble, error):
     monkeypatch.setattr(reporting, "report", trouble)
     shown = []
-    with pytest.raises((error, KeyboardInterrupt)) as raised:
+    with pytest.raises((Exception, KeyboardInterrupt)) as raised:
         fit(toy_config(tmp_path, report=True), At(10, act), show=shown.append)
-    assert raised.type is error and message in str(raised.value)
+    assert raised.type is error
     assert Line("writing report.html; Ctrl-C skips it") in shown
+
+
+def test_a_second_ctrl_c_exits_at_once_also_during_the_page(tmp_path, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(signals, "SAME_PRESS_SECONDS", 0)
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    monkeypatch.setattr(reporting, "report", press_ctrl_c)
+    with pytest.raises(SystemExit, match="130"):
+        fit(toy_config(tmp_path, report=True), At(1, press_ctrl_c))
+    assert signal.getsignal(signal.SIGINT) == handler
 
 
 def test_no_page_is_drawn_for_a_failure_before_any_epoch_or_save_or_for_a_refusal(tmp_path):
