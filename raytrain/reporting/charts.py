@@ -107,10 +107,12 @@ class Chart:
             if log:
                 set_scale("log")
                 low, high = axis.get_data_interval()
-                axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5), numticks=7))
+                subs = (1, 2, 5) if high <= 100 * low else (1, 3) if high <= 1000 * low else (1,)
+                axis.set_major_locator(LogLocator(subs=subs, numticks=7))
             else:
                 whole = axis is axes.xaxis and all(x == int(x) for x in places)
-                axis.set_major_locator(MaxNLocator(6, steps=(1, 2, 5, 10), integer=whole, min_n_ticks=3 - 2 * whole))
+                most, fewest = 16 if self.wide and axis is axes.xaxis else 6, 1 if whole else 3
+                axis.set_major_locator(MaxNLocator(most, steps=(1, 2, 5, 10), integer=whole, min_n_ticks=fewest))
             axis.set_minor_locator(NullLocator())
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.6g}"))
         if len(places) == 1 and not self.categories and self.across == "epoch":

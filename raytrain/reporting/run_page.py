@@ -38,13 +38,15 @@ def run_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
         charts.append(Chart("learning rate", [Series("at the epoch's end", rates, COLOURS[2])]))
     models, names = _models(averages), score_names(history)
     starts = [event for event in events if event.get("kind") == "start"]
+    saved_step = result.get("steps") or 0  # may lie inside an epoch that the history does not have yet
     return render(
         "run",
         name=folder.root.name,
         task=str(config.get("task", "")).rpartition("/")[2],
         status=result.get("status", "unknown"),
         error=result.get("error"),
-        saved_step=result.get("steps"),
+        saved_step=saved_step,
+        steps=max(saved_step, history[-1].get("step", 0) if history else 0),
         weights=result.get("weights"),
         history=history,
         score_names=names,
