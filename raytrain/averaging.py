@@ -15,7 +15,7 @@ from raytrain.nbest.ranking import Choice, History, choose, is_reported, no_such
 from raytrain.nbest.retention import kept_files
 from raytrain.nbest.settings import stored_settings
 from raytrain.store import names
-from raytrain.store.folder import RunFolder
+from raytrain.store.folder import WHICH_FOLDER, RunFolder
 
 Where = str | os.PathLike[str]
 
@@ -66,8 +66,9 @@ def _average_run(folder: RunFolder, by: list[Criterion], ns: list[int], out: Loc
     if not history:
         if "trials" in (folder.read_result() or {}):
             raise InputError(f"{folder.root} is a sweep; name the folder of one of its trials")
-        reason = "has not finished an epoch yet" if folder.is_run() else f"is not a run: it has no {names.HISTORY}"
-        raise InputError(f"{folder.root} {reason}")
+        if not folder.is_run():
+            raise InputError(f"{folder.root} is not a run: it has no {names.HISTORY}; {WHICH_FOLDER}")
+        raise InputError(f"{folder.root} has not finished an epoch yet")
     own, config = stored_settings(folder, history)
     criteria, ns = by or own, ns or config.nbest
     if len({criterion.name for criterion in criteria}) < len(criteria):

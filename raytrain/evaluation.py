@@ -23,7 +23,7 @@ from raytrain.loop.randomness import numerics
 from raytrain.loop.strategy import Strategy
 from raytrain.loop.team import Team
 from raytrain.loop.tensors import on_device
-from raytrain.store.folder import RunFolder
+from raytrain.store.folder import WHICH_FOLDER, RunFolder
 from raytrain.store.names import average_file, best_file
 from raytrain.store.weights import load_weights
 from raytrain.task import Task, build_task
@@ -51,8 +51,12 @@ class Scorer:
         self._strategy.micro_batch_size = config.data.micro_batch_size or -(-config.data.batch_size // workers)
         self._passes = Passes(config, task, self._strategy)
 
-    def __call__(self, weights: Mapping[str, Any]) -> dict[str, float]:
-        self._strategy.load_weights(weights)
+    def __call__(self, weights: Mapping[str, Any], source: Location | None = None) -> dict[str, float]:
+        """`source` is named if the weights do not fit."""
+        try:
+            self._strategy.load_weights(weights)
+        except InputError as error:
+            raise InputError(f"{source}: {error}" if source else str(error)) from None
         team, steps = self._strategy.team, self._split.steps(1)
         meter = Meter(team)
         feed = Data(self._split, self._split).feed([Span(False, 1, 0, steps)], Share())
@@ -85,16 +89,21 @@ def evaluate(
         config = config.override({"data.valid": data})
     elif not config.data.valid:
         raise InputError(f"{folder.root} has no validation set; name one with --data")
-    state = load_weights(find_weights(folder, config, weights))
+    source = find_weights(folder, config, weights)
+    state = load_weights(source)
     split = stored_split(config, own_task, training=False, show=show)
     workers = (folder.read_result() or {}).get("workers") or 1
-    return Scorer(config, own_task, split, device_here(config), workers, show)(state)
+    return Scorer(config, own_task, split, device_here(config), workers, show)(state, source)
 
 
 def load_run(run: Where, task: type[Task] | str | None = None) -> tuple[Config, Task, RunFolder]:
     folder = RunFolder(run)
     if not folder.root.exists():
         raise InputError(f"run '{folder.root.name}' not found (looked in {folder.root.parent})")
+    if folder.root.name.endswith((".pth", ".safetensors")) and not folder.root.is_dir():
+        raise InputError(f"{folder.root} is not a run; give the run's folder, and this file with --weights")
+    if not folder.root.is_dir():
+        raise InputError(f"{folder.root} is a file, not a run; {WHICH_FOLDER}")
     folder.read_config()  # refuses a folder that is not a run
     result = folder.read_result() or {}
     if "trials" in result and not result.get("weights"):
@@ -110,14 +119,18 @@ def find_weights(folder: RunFolder, config: Config, weights: Where | None) -> Lo
         inside = folder.root / os.fspath(weights)
         return inside if inside.exists() and not Location.of(weights).exists() else Location.of(weights)
     default = folder.root / ((folder.read_result() or {}).get("weights") or average_file(config.criteria[0]))
-    if not default.exists() and not folder.read_history():
-        raise InputError(f"{folder.root} has not finished an epoch yet; train it first")
-    if not default.exists():
+    if default.exists():
+        return default
+    if folder.read_history():
         raise InputError(
             f"{folder.root} has no {default.name} yet; make it with `raytrain average`, or choose other weights, such "
             f"as --weights {best_file(config.criteria[0])}"
         )
-    return default
+    if folder.is_run():
+        raise InputError(f"{folder.root} has not finished an epoch yet; train it first")
+    if folder.read_result():
+        raise InputError(f"{default} not found; choose other weights with --weights")
+    raise InputError(f"{folder.root} is not a run; {WHICH_FOLDER}, {config.output}")
 
 
 def stored_split(config: Config, task: Task, training: bool, show: Show) -> Split:

@@ -91,8 +91,11 @@ def _target(name: str, folder: Location, out: Where | None) -> Location:
 
 
 def _model(config: Config, task: Task, weights: Location) -> nn.Module:
-    model = build_model(config, task)
-    load_plain(model, load_weights(weights))
+    model, state = build_model(config, task), load_weights(weights)
+    try:
+        load_plain(model, state)
+    except InputError as error:
+        raise InputError(f"{weights}: {error}") from None
     return model.eval()
 
 

@@ -17,6 +17,7 @@ from raytrain.store.checkpoints import Checkpoint, Checkpoints
 from raytrain.store.records import to_json
 from raytrain.text import decode_text
 
+WHICH_FOLDER = "give the folder that the config's output names"  # the cure for a folder that is not a run
 # The first line of a run's config.yaml. A user's own folder may well hold a config.yaml too.
 _HEADING = "# The resolved config of a raytrain run."
 _SCAFFOLDING = ("cache", "logs", ".DS_Store", "lost+found")
@@ -70,7 +71,7 @@ class RunFolder:
     def read_config(self) -> dict[str, Any]:
         text, where = self._text(names.CONFIG), self.root / names.CONFIG
         if text is None:
-            raise InputError(f"{self.root} is not a run: it has no {names.CONFIG}")
+            raise InputError(f"{self.root} is not a run: it has no {names.CONFIG}; {WHICH_FOLDER}")
         values = parse_yaml(text, str(where))
         if not isinstance(values, dict):
             raise InputError(f"{where} is not a config; restore it from a copy")
