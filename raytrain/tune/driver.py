@@ -45,7 +45,7 @@ def sweep(
     retry_failed: bool = False,
     show: Show | None = None,
 ) -> SweepResult:
-    """Run the sweep in `config.output`, or go on with it. Raises RunError if no trial gave a model.
+    """Run the sweep in `config.output`, or go on with it. It fails only if no trial gave a model.
 
     The arguments up to `soup` replace the keys of the config's `sweep` section. `space`, `search` and `scheduler` may
     also be Tune's own objects. `overwrite` deletes a sweep that is there already; `retry_failed` gives its failed
@@ -223,7 +223,12 @@ def _ending_with_report(base: Base, show: Show) -> AbstractContextManager[None]:
     return report_at_end(base.root, show) if base.config.report else nullcontext()
 
 
-def _no_model(book: Book) -> RunError:
+def _no_model(book: Book) -> InputError | RunError:
+    """An InputError where each trial was refused for its config or input, as a single run would have been."""
+    from raytrain.tune.trial.stepping import read_failure
+
+    failures = [read_failure(book.run_folder(trial.trial)) for trial in book.trials]
+    kind = InputError if failures and all(failure and failure.kind == "input" for failure in failures) else RunError
     reasons = {gist(trial.error) or f"its average has no finite {book.base.by.name}": trial for trial in book.trials}
     lines = [f"{trial.trial}: {reason}" for reason, trial in reasons.items()]
-    return RunError("\n  ".join(["no trial gave a model:", *lines[:10]]))
+    return kind("\n  ".join(["no trial gave a model:", *lines[:10]]))

@@ -63,6 +63,12 @@ def test_a_failure_is_left_in_the_folder_for_the_driver(tmp_path, params, kind, 
     assert message in read_failure(RunFolder(tmp_path / "sweep" / "a")).text
 
 
+def test_a_misspelt_score_is_blamed_on_the_key_that_has_it(tmp_path):
+    stepper = Stepper(Base(sweep_config(tmp_path, {"sweep.by": "valid.los:min"})), "a", {})
+    with pytest.raises(InputError, match=r"^sweep.by: epoch 1 has no score 'valid.los'.*did you mean 'valid.loss'"):
+        stepper.step()
+
+
 def test_a_folder_with_another_trial_or_other_files_is_refused(tmp_path):
     base = Base(sweep_config(tmp_path, {"train.epochs": 1}))
     to_the_end(Stepper(base, "a", {LR: 0.1}))

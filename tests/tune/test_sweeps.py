@@ -202,6 +202,12 @@ def test_a_sweep_with_no_model_fails_and_runs_again_once_mended(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_sweep_whose_trials_are_all_refused_is_wrong_input(tmp_path):
+    with pytest.raises(InputError, match=r"no trial gave a model:\n  trial_001: sweep.by: epoch 1 has no score"):
+        sweep(sweep_config(tmp_path), {LR: {"choice": [1e-2]}}, by="valid.los:min", show=show_nothing)
+
+
+@pytest.mark.slow
 def test_pbt_runs_on_an_object_store(tmp_path, s3):
     config = sweep_config(tmp_path, {"output": str(s3 / "sweep"), "train.epochs": 2})
     result = sweep(config, {LR: {"grid": [3e-2, 1e-7]}}, scheduler="pbt", concurrency=1, show=show_nothing)

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from raytrain.cluster.failures import Failure
@@ -211,6 +211,8 @@ class Stepper:
     def _recorded(self, error: Exception) -> Exception:
         """The error in a form that any process can unpickle. The driver reads it from the folder."""
         failure = Failure.of(error)
+        if self._base.sweep.by and f"has no score '{self._by.name}'" in failure.text:  # a trial has it as a criterion
+            failure = replace(failure, text=failure.text.replace("checkpoint.best:", "sweep.by:", 1))
         with suppress(RunError):
             self._folder.write_bytes(ERROR, to_json(asdict(failure)))
         return InputError(failure.text) if failure.kind == "input" else RunError(failure.text)
