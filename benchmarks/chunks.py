@@ -102,8 +102,8 @@ def espnet_from_files(folder: Path, width: int, batch_size: int) -> Epoch:
     return espnet_epochs(dataset, [file.stem for file in files], width, batch_size)
 
 
-def bare_copies(records: dict[str, np.ndarray], width: int, batch_size: int) -> Epoch:
-    """The limit: each chunk is copied once, into a batch that is used again, with no plan and no ids."""
+def bare_passes(records: dict[str, np.ndarray], width: int, batch_size: int, copy: bool) -> Epoch:
+    """The limits, with no plan and no ids: each chunk is copied into a batch that is used again, or merely read."""
     chunks = [
         speech[at : at + width] for speech in records.values() for at in range(0, len(speech) - width, width // 2)
     ]
@@ -112,7 +112,8 @@ def bare_copies(records: dict[str, np.ndarray], width: int, batch_size: int) -> 
     def batches(epoch: int) -> Iterator[Any]:
         order = np.random.default_rng(epoch).permutation(len(chunks)).tolist()
         for first in range(0, len(order) - batch_size + 1, batch_size):
-            yield np.stack([chunks[at] for at in order[first : first + batch_size]], out=batch)
+            picked = [chunks[at] for at in order[first : first + batch_size]]
+            yield np.stack(picked, out=batch) if copy else [chunk.dot(chunk) for chunk in picked]
 
     return batches
 
@@ -161,7 +162,8 @@ def measure(scratch: str, digits: str | None, times: int, rounds: int) -> dict[s
         "raytrain, packed float32": ours(packed(as_table(floats), root / "packed32")),
         "raytrain, packed 16-bit": ours(packed(str(root / "long"), root / "packed16")),
         "ESPnet": espnet_from_memory(long, 32000, 16),
-        "one bare copy": bare_copies(long, 32000, 16),
+        "one bare copy": bare_passes(long, 32000, 16, copy=True),
+        "reading alone": bare_passes(long, 32000, 16, copy=False),
     }
     del floats
     title = f"GB of chunks of 32,000 per CPU-second, {len(long):,} records of a minute"
