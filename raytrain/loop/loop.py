@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
 from time import perf_counter
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from raytrain.data.feed import Feed
 from raytrain.display import Line, Show, show_nothing
@@ -24,6 +24,7 @@ from raytrain.loop.team import PeerLost, Team, is_lost_peer
 from raytrain.loop.update import Update
 from raytrain.nbest.ranking import check_criteria, is_due
 from raytrain.seeds import derive_seed
+from raytrain.store.checkpoints import Checkpoint
 from raytrain.store.folder import RunFolder
 from raytrain.store.writer import Writer
 
@@ -66,11 +67,12 @@ class Loop:
         self.passes = Passes(config, task, self.strategy)
         self.update = update = Update(config, task, self.strategy, self.course)
         self.reader = Reader(feed, self.course, self.strategy.share, team.device)
-        self.run = Run(config, task, model, update.optimizer, update.scheduler, team, Meter(team), folder, writer, show)
+        optimizer, scheduler = update.optimizer, update.schedule.scheduler
+        self.run = Run(config, task, model, optimizer, scheduler, team, Meter(team), folder, writer, show)
         self.hooks = HookList(job.hooks, self.run)
         self.state = State(job, self.run, self.strategy, update, self.hooks)
 
-    def fit(self, checkpoint: Any) -> None:
+    def fit(self, checkpoint: Checkpoint | None) -> None:
         run = self.run
         try:
             self.start(checkpoint)
@@ -87,7 +89,7 @@ class Loop:
             self.reader.close()
         self.stage("after_run")
 
-    def start(self, checkpoint: Any) -> None:
+    def start(self, checkpoint: Checkpoint | None) -> None:
         """A resume enters the stages that it was in again, as they stood then, for what hooks set up there. It
         restores once more afterwards, to undo whatever they did to saved state a second time."""
         run = self.run

@@ -86,7 +86,7 @@ class State:
         return {
             **asdict(run.cursor),
             "limits": limits(run.config.train),
-            "schedule_length": self._update.schedule_length,
+            "schedule_length": self._update.schedule.length,
             "data": {"train": data.train.fingerprint, "valid": data.valid.fingerprint if data.valid else None},
             "workers": run.world_size,
             "threads": torch.get_num_threads(),
