@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from raytrain.cluster.devices import local_device
-from raytrain.data.corpus import serial_map
+from raytrain.data.parallel import serial_map
 from raytrain.loop.loop import train
 from raytrain.loop.team import Team
 

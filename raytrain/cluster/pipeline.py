@@ -25,6 +25,7 @@ from raytrain.cluster.logs import chatter_to
 from raytrain.cluster.messages import prints_to
 from raytrain.cluster.shipping import Parcel
 from raytrain.data.copying import empty
+from raytrain.data.ragged import cell_bytes
 
 Work = Callable[[], Iterable[Any]]
 
@@ -132,20 +133,12 @@ _EMPTY = _cell(b"")
 
 def _from_rows(table: pa.Table) -> Iterator[Any]:
     for row in range(table.num_rows):
-        head, *cells = (_bytes_of(column, row) for column in table.columns)
-        yield from pickle.loads(head.data, buffers=[_copy_of(cell) for cell in cells if len(cell)])
+        head, *cells = (cell_bytes(column, row) for column in table.columns)
+        yield from pickle.loads(head, buffers=[_copy_of(cell) for cell in cells if cell.size])
 
 
-def _bytes_of(column: pa.ChunkedArray, row: int) -> np.ndarray:
-    """A view of a cell. `column[row]` would copy it, and hold the GIL meanwhile."""
-    cell = next(chunk for chunk in column.slice(row, 1).chunks if len(chunk))
-    _, offsets, data = cell.buffers()
-    start, stop = np.frombuffer(offsets, np.int64, 2, 8 * cell.offset)
-    return np.frombuffer(data or b"", np.uint8)[start:stop]
-
-
-def _copy_of(cell: np.ndarray) -> np.ndarray:
+def _copy_of(cell: pa.Buffer) -> np.ndarray:
     """The reader's one copy: it makes an array writable, frees the object store, and does not hold the GIL."""
-    copy = empty(cell.shape, cell.dtype)
-    copy[:] = cell
+    copy = empty((cell.size,), np.uint8)
+    copy[:] = np.frombuffer(cell, np.uint8)
     return copy

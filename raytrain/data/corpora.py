@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,10 +13,8 @@ from raytrain.data.copying import empty
 from raytrain.errors import InputError
 
 if TYPE_CHECKING:
-    from raytrain.data.corpus import Corpus, Field
-
-_KEPT_IDS = 1 << 17
-_kept_ids: WeakKeyDictionary[Any, np.ndarray] = WeakKeyDictionary()
+    from raytrain.data.corpus import Corpus
+    from raytrain.data.fields import Field
 
 
 class Corpora:
@@ -52,7 +49,7 @@ class Corpora:
         return self.parts[at].where(int(record) - self.bounds[at])
 
     def ids(self, records: np.ndarray) -> list[str]:
-        return self._joined(records, lambda part, own, _: _ids(part, own))
+        return self._joined(records, lambda part, own, _: part.ids(own))
 
     def lengths(self, field: str, records: np.ndarray) -> np.ndarray:
         return self._joined(records, lambda part, own, _: part.lengths(field)[own], np.dtype(np.int64))
@@ -122,15 +119,6 @@ def differences(train: Corpora, valid: Corpora) -> list[str]:
         if _kind(other) != _kind(field):
             lines.append(f"'{name}' is {_kind(field)} in data.train, but {_kind(other)} in data.valid")
     return lines
-
-
-def _ids(corpus: Corpus, records: np.ndarray) -> list[str]:
-    """Making the same few strings for every block would take a sixth of the time that reading short chunks takes."""
-    if len(corpus) > _KEPT_IDS:
-        return corpus.ids(records)
-    if (ids := _kept_ids.get(corpus.index)) is None:
-        ids = _kept_ids[corpus.index] = np.array(corpus.ids(np.arange(len(corpus))), object)
-    return ids[records].tolist()
 
 
 def _kind(field: Field) -> str:

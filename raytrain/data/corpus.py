@@ -10,10 +10,7 @@ import numpy as np
 from raytrain.data import gathering
 from raytrain.data.fields import Field
 from raytrain.data.index_file import Index, load_index
-from raytrain.data.parallel import ParallelMap, serial_map
 from raytrain.files import Location
-
-__all__ = ["Corpus", "Field", "ParallelMap", "serial_map"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class Corpus:
         return self.index.numbers("group") if self.index.about["groups"] else None
 
     def ids(self, records: np.ndarray) -> list[str]:
-        return self.index.objects("id", records)
+        return self.index.ids(np.asarray(records, np.int64))
 
     def where(self, record: int) -> str:
         """A record's place, for errors: `train.csv line 7 (id 'a')`."""

@@ -19,6 +19,7 @@ from raytrain.data.fields import Field
 from raytrain.data.index_file import Index
 from raytrain.data.media import Clip, read_clip, read_range
 from raytrain.data.parallel import overlapped
+from raytrain.data.ragged import cell_bytes
 from raytrain.data.row_groups import Group
 from raytrain.data.shards import map_shard
 from raytrain.errors import InputError, RunError
@@ -123,7 +124,7 @@ def _from_files(index: Index, field: Field, wanted: Wanted, out: np.ndarray) -> 
         if not clip.path:
             group = Group(*index.about["groups"][index.numbers("group")[record]])
             stored = row_groups.files(group, index.about["columns"][field.name])
-            clip = clip._replace(content=stored[int(index.numbers("row")[record])].as_buffer())
+            clip = clip._replace(content=cell_bytes(stored, int(index.numbers("row")[record])))
         for run in _runs(part):
             starts, counts = run.starts.tolist(), run.counts.tolist()
             first, stop = min(starts), max(map(int.__add__, starts, counts))

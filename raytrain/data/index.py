@@ -13,10 +13,11 @@ import pyarrow.compute as pc
 from raytrain.config.source import Source
 from raytrain.data import measuring
 from raytrain.data.cache import Built, cached, key_of, stamp_all, writing
-from raytrain.data.corpus import Corpus, ParallelMap, serial_map
+from raytrain.data.corpus import Corpus
 from raytrain.data.headers import split_offset
 from raytrain.data.index_file import serialise, write_named_by_content
 from raytrain.data.listing import ID_NAMES, TEXT, Listing, Origin, Work
+from raytrain.data.parallel import ParallelMap, serial_map
 from raytrain.data.preparing import prepare_corpus
 from raytrain.data.screening import finish
 from raytrain.data.segments import keep_times

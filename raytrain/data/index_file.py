@@ -25,6 +25,8 @@ from raytrain.errors import InputError
 from raytrain.files import Location
 from raytrain.store.atomic import write_atomic
 
+KEPT_IDS = 1 << 17
+
 
 class Index:
     def __init__(self, location: Location, table: pa.Table) -> None:
@@ -51,6 +53,14 @@ class Index:
         if pa.types.is_large_string(taken.type):
             return taken.to_numpy(zero_copy_only=False).tolist()  # many times faster than to_pylist
         return taken.to_pylist()
+
+    def ids(self, records: np.ndarray) -> list[str]:
+        """A small corpus keeps its ids as strings: making them for each block is a sixth of reading short chunks."""
+        return self.objects("id", records) if len(self) > KEPT_IDS else self._all_ids[records].tolist()
+
+    @cached_property
+    def _all_ids(self) -> np.ndarray:
+        return np.array(self.objects("id", np.arange(len(self))), object)
 
     def where(self, record: int) -> str:
         return place(self.table, record, self.about["files"], self.about["unit"])

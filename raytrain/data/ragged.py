@@ -72,6 +72,14 @@ def from_arrays(arrays: list[np.ndarray | None]) -> Ragged:
     return Ragged(values, np.array([len(array) for array in kept], np.int64), bad)
 
 
+def cell_bytes(column: pa.ChunkedArray, row: int) -> pa.Buffer:
+    """A view of one cell of a binary column. `column[row]` would copy it, and hold the GIL meanwhile."""
+    cell = next(chunk for chunk in column.slice(row, 1).chunks if len(chunk)).cast(pa.large_binary())
+    _, offsets, data = cell.buffers()
+    start, stop = np.frombuffer(offsets, np.int64, 2, 8 * cell.offset).tolist()
+    return data[start:stop] if stop > start else pa.py_buffer(b"")
+
+
 def _from_lists(array: pa.Array) -> Ragged:
     lengths = _list_lengths(array)
     bad = array.is_null().to_numpy(zero_copy_only=False)

@@ -13,13 +13,13 @@ import numpy as np
 
 from raytrain.data.blocks import Block, pooled
 from raytrain.data.corpora import Corpora, differences
-from raytrain.data.corpus import ParallelMap, serial_map
 from raytrain.data.epochs import Epochs
 from raytrain.data.feed import Batch, Share, Span
 from raytrain.data.figures import Figures, figures_of
 from raytrain.data.forecast import Forecast
 from raytrain.data.index import open_corpus
 from raytrain.data.layout import Layout, build_catalog, lay_out, refuse_unusable
+from raytrain.data.parallel import ParallelMap, serial_map
 from raytrain.data.plan import Rules
 from raytrain.data.reading import Steps, measure, read, row_bytes
 from raytrain.data.transforming import Transform
@@ -31,8 +31,7 @@ from raytrain.task import Task, overrides
 if TYPE_CHECKING:
     from raytrain.config import Config
 
-BLOCK_BYTES = 4 << 20
-_OWN_BLOCK_BYTES = 8 << 20  # blocks that stay in this process: fewer cost less, and larger would leave the cache
+BLOCK_BYTES = 8 << 20  # for blocks that stay in this process: fewer cost less, and larger would leave the cache
 _BLOCK_ROWS = 1 << 14
 _TRANSFORMED_BLOCK_ROWS = 512  # a transform takes time that bytes do not show, and a block's first step waits for all
 
@@ -141,7 +140,7 @@ class Data:
     def feed(self, spans: Sequence[Span], share: Share) -> Generator[Batch, None, None]:
         """The Feed that reads in this process."""
         for span in spans:
-            for block in self.split(span).blocks(span, share, _OWN_BLOCK_BYTES):
+            for block in self.split(span).blocks(span, share):
                 yield from block.batches()
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from raytrain.data import gathering, measuring, media, parallel
 from raytrain.data.copying import copy_chunks
+from raytrain.data.ragged import cell_bytes
 from raytrain.display import Progress
 from raytrain.errors import RunError
 from tests.data.corpora import column, contents, lists, opened, refusal, signal, write, write_audio, write_clips
@@ -189,3 +190,10 @@ def test_a_block_is_writable_and_aligned_as_the_loop_needs_it(stored_three_ways)
     for corpus in stored_three_ways[1]:
         block = corpus.gather("speech", [2], [0], [3], 3)
         assert block.flags.writeable and block.ctypes.data % 64 == 0
+
+
+@pytest.mark.parametrize("kind", [pa.binary(), pa.large_binary(), pa.binary_view()])
+def test_a_cells_bytes_are_found_in_any_chunk_of_any_binary_column(kind):
+    cells = [b"first", b"", b"a cell that is longer than a view's twelve bytes", b"last"]
+    parts = [pa.array([b"cut off", *cells[:3]], kind)[1:], pa.array([], kind), pa.array(cells[3:], kind)]
+    assert [cell_bytes(pa.chunked_array(parts), row).to_pybytes() for row in range(4)] == cells

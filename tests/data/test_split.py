@@ -158,7 +158,7 @@ def test_a_block_of_a_long_recording_is_small_and_decodes_little_of_it(tmp_path,
         return read_clip(clip, field, first, stop, **more)
 
     monkeypatch.setattr(gathering, "read_clip", counted)
-    block = next(split.blocks(Span(True, 1, 2000, split.steps(1)), Share()))
+    block = next(split.blocks(Span(True, 1, 2000, split.steps(1)), Share(), block_bytes=2**22))
     assert 2**21 < len(pickle.dumps(block)) < 1.1 * 2**22
     assert 0 < sum(frames) < 0.05 * 3600 * 2000
 
