@@ -1,7 +1,10 @@
 """The command line. Each command imports what it needs itself, so that `--help` and a config error come at once."""
 
+import atexit
+import gc
 import json
 import math
+import os
 import signal
 import sys
 import warnings
@@ -77,7 +80,7 @@ def train(
         with started_early(loaded):
             from raytrain.trainer import Trainer
 
-            print(printable(Trainer(loaded, overwrite=overwrite, accept_changes=accept_changes).fit().summary()))
+            _result(Trainer(loaded, overwrite=overwrite, accept_changes=accept_changes).fit().summary())
 
 
 @app.command(context_settings=_TAKES_CONFIG)
@@ -92,7 +95,7 @@ def sweep(
     loaded, _ = _load(config, override, context.args)
     from raytrain import tune
 
-    print(printable(tune.sweep(loaded, overwrite=overwrite, retry_failed=retry_failed).summary()))
+    _result(tune.sweep(loaded, overwrite=overwrite, retry_failed=retry_failed).summary())
 
 
 @app.command()
@@ -107,7 +110,7 @@ def average(
 
     with Display() as show:
         written = averaging.average(inputs, out, by=by, n=n, show=show)
-    print(printable("\n".join(written)))
+    _result("\n".join(written))
 
 
 @app.command()
@@ -122,7 +125,7 @@ def evaluate(
 
     with Display() as show:
         scores = evaluation.evaluate(run, weights, data, task=task, show=show)
-    print(json.dumps({name: score if math.isfinite(score) else None for name, score in scores.items()}))
+    _result(json.dumps({name: score if math.isfinite(score) else None for name, score in scores.items()}))
 
 
 @app.command(context_settings=_TAKES_CONFIG)
@@ -138,8 +141,13 @@ def _load(path: str, overrides: list[str] | None, extra: list[str]) -> "tuple[Co
     from raytrain.config.loading import read_file
     from raytrain.config.schema import Config, checked
 
-    config = read_file(path, overrides or ())
-    return checked(Config, config), config.action
+    try:
+        config = read_file(path, overrides or ())
+        return checked(Config, config), config.action
+    except InputError:
+        # Python's last collections take a tenth of this answer's time, and no code of the user's has left any work.
+        atexit.register(gc.freeze)
+        raise
 
 
 def _check(config: "Config") -> None:
@@ -147,7 +155,7 @@ def _check(config: "Config") -> None:
 
     with Display() as show:
         text = checking.check(config, show=show)
-    print(printable(text))
+    _result(text)
 
 
 @app.command()
@@ -177,7 +185,7 @@ def pack(
             allow_commands=allow_commands,
             bad_records="skip" if skip_bad else "error",
         )
-    print(printable(packed.name))
+    _result(packed.name)
 
 
 @app.command()
@@ -194,7 +202,7 @@ def export(
 
     with Display() as show:
         path = exporting.export(run, format, weights, out, data=data, task=task, show=show)
-    print(printable(path))
+    _result(path)
 
 
 @app.command()
@@ -202,7 +210,7 @@ def report(folder: Annotated[str, typer.Argument(metavar="RUN_OR_SWEEP")]) -> No
     """Write report.html, with the curves and scores of a run or sweep."""
     from raytrain import reporting
 
-    print(printable(reporting.report(folder)))
+    _result(reporting.report(folder))
 
 
 @app.command()
@@ -210,7 +218,7 @@ def init(folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A new or 
     """Write a working task, config and data to start from."""
     from raytrain import starter
 
-    print(printable(starter.init(folder)))
+    _result(starter.init(folder))
 
 
 @app.command()
@@ -218,7 +226,7 @@ def schema() -> None:
     """Print the config's JSON Schema, for editors."""
     from raytrain.config.editors import json_schema
 
-    print(json.dumps(json_schema(), indent=2))
+    _result(json.dumps(json_schema(), indent=2))
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -261,6 +269,14 @@ def _run(arguments: Sequence[str] | None) -> NoReturn:
 def _interrupt(signum: int, frame: object) -> NoReturn:
     """Outside training there is nothing to save, but what is open must still be closed."""
     raise Interrupted("interrupted; run the same command again to go on", signum)
+
+
+def _result(text: str) -> None:
+    try:
+        print(printable(text), flush=True)
+    except BrokenPipeError:  # a reader such as `head` has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes again at exit, and complains
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def _fail(message: str, status: int) -> NoReturn:

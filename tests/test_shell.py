@@ -48,6 +48,14 @@ def test_a_config_error_imports_only_what_reads_a_config(tmp_path):
     assert parts == {"cli", "config", "display", "errors", "files", "lazy", "references", "text"}
 
 
+def test_a_reader_that_has_gone_ends_the_command_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe:
+        done = subprocess.run([sys.executable, "-m", "raytrain", "schema"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_bash_completes_commands_and_options():
     script = """

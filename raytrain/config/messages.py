@@ -1,6 +1,7 @@
 """The schema's findings, as lines that name the place, the key and the cure."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,6 @@ _WANTED = {
     "model_type": "should be a mapping",
     "dict_type": "should be a mapping",
     "tuple_type": "should be a list",
-    "int_from_float": "should be a whole number",
 }
 
 
@@ -86,7 +86,7 @@ def _describe(problem: ErrorDetails, key: str, section: type[Section] | None, sc
         return f"unknown key; {_nearest(str(problem['loc'][-1]), key, section, schema)}"
     if problem["type"] == "value_error":
         return problem["msg"].removeprefix("Value error, ")
-    wanted = _WANTED.get(problem["type"]) or problem["msg"].removeprefix("Input ").partition(", unable to")[0]
+    wanted = _WANTED.get(problem["type"]) or re.sub(r"^Input |, (unable to|got a) .*", "", problem["msg"])
     return f"{wanted}, not {repr(problem['input'])[:80]}"
 
 

@@ -57,8 +57,10 @@ def parse_yaml(text: str, where: str) -> Any:
         _check_size(text, where)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        raise InputError(f"{where}{line}: not valid YAML: {error.problem}{_cure(error)}") from None
+        if "\n" not in text or error.problem_mark is None:
+            raise InputError(f"{where}: not valid YAML: {error.problem}") from None
+        line = error.problem_mark.line + 1
+        raise InputError(f"{where} line {line}: not valid YAML: {error.problem}{_cure(error)}") from None
     except InputError:
         raise
     except (yaml.YAMLError, ValueError) as error:
