@@ -29,13 +29,13 @@ class StopWhenGood(Hook):
 
 
 def train(config):
-    return Trainer(config, hooks=[StopWhenGood(0.95, times=3)]).fit()
+    return Trainer(config, hooks=[StopWhenGood(0.9, times=3)]).fit()
 
 
 def search(config):
     best = NBestCallback()  # averages each trial's best epochs, and scores the averages
     tune.Tuner(
-        trainable(config, hooks=[StopWhenGood(0.95, times=3)]),
+        trainable(config, hooks=[StopWhenGood(0.9, times=3)]),
         param_space={"train.optimizer.lr": tune.grid_search([3e-2, 1e-2, 1e-3])},  # any key of the config
         tune_config=tune.TuneConfig(
             metric="valid.loss",

@@ -17,7 +17,7 @@ def tones(records, seed):
     for label in labels:
         time = np.arange(rng.integers(RATE // 2, RATE)) / RATE
         tone = np.sin(2 * np.pi * PITCHES[label] * rng.uniform(0.97, 1.03) * time + rng.uniform(0, 2 * np.pi))
-        signals.append((0.08 * tone + 0.2 * rng.standard_normal(len(time))).astype(np.float32))
+        signals.append((0.08 * tone + 0.25 * rng.standard_normal(len(time))).astype(np.float32))
     return pa.table({"id": [f"tone{at}" for at in range(records)], "signal": signals, "label": labels})
 
 

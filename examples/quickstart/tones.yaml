@@ -9,7 +9,7 @@ data:
   chunk: {length: 512, shift_ratio: 0.5}
 train:
   epochs: 8
-  optimizer: {name: adamw, lr: 3e-3}
+  optimizer: {name: adamw, lr: 1e-2}  # at a constant rate the weights keep jittering; an average evens that out
 checkpoint:
   nbest: [3]
 cluster:

@@ -33,4 +33,4 @@ def _recording(kind: str, rng: np.random.Generator) -> np.ndarray:
     phase = 2 * np.pi * np.cumsum(rng.uniform(350, 600) * (1 + bend)) / RATE
     tone = sum(np.sin(harmonic * phase) / harmonic for harmonic in (1, 2, 3))
     gate = cycle < 0.5 if kind == "beeps" else 1.0
-    return 0.05 * (tone * gate + rng.uniform(1, 3) * rng.standard_normal(len(time)))
+    return 0.05 * (tone * gate + rng.uniform(1, 4) * rng.standard_normal(len(time)))

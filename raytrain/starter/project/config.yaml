@@ -17,7 +17,7 @@ data:
 train:
   epochs: 15
   optimizer: {name: adamw, lr: 2e-2}
-  scheduler: {name: warmuplr, warmup_steps: 100}
+  scheduler: {name: warmuplr, warmup_steps: 300}
 
 checkpoint:
   best: [valid.loss:min]      # what ranks the epochs

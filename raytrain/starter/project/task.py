@@ -19,17 +19,18 @@ class Classifier(nn.Module):
         self.layers = nn.Sequential(
             nn.Conv2d(1, channels, 5, stride=2),
             nn.GroupNorm(1, channels),
-            nn.ReLU(),
+            nn.GELU(),
             nn.Conv2d(channels, 2 * channels, 5, stride=2),
             nn.GroupNorm(1, 2 * channels),
-            nn.ReLU(),
+            nn.GELU(),
         )
         self.head = nn.Linear(2 * channels, classes)
 
     def forward(self, speech: torch.Tensor) -> torch.Tensor:  # (rows, samples) -> (rows, classes)
         window = torch.hann_window(256, device=speech.device)
         spectrum = torch.stft(speech, 256, hop_length=128, window=window, return_complex=True).abs().log1p()
-        return self.head(self.layers(spectrum[:, None]).mean(3).amax(2))
+        centred = spectrum - spectrum.mean((1, 2), keepdim=True)
+        return self.head(self.layers(centred[:, None]).mean(3).amax(2))
 
 
 class Sounds(Task):
