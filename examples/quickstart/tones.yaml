@@ -9,7 +9,8 @@ data:
   chunk: {length: 512, shift_ratio: 0.5}
 train:
   epochs: 8
-  optimizer: {name: adamw, lr: 1e-2}  # at a constant rate the weights keep jittering; an average evens that out
+  optimizer: {name: adamw, lr: 1e-2}  # at this rate the weights keep jittering; an average evens that out
+  scheduler: {name: warmuplr, warmup_steps: 270}
 checkpoint:
   nbest: [3]
 cluster:
