@@ -27,7 +27,7 @@ from raytrain.cluster.worker import PeersConfig, run_worker
 from raytrain.display import Show
 from raytrain.errors import RunError
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25  # each call takes milliseconds of CPU from workers that share this machine
 # After one worker has failed, the others have this long to notice, run their hooks and finish a save.
 GRACE_SECONDS = 2.0
 # Ray Train cannot be called off while it starts its workers, and it gives them a minute.

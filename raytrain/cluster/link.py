@@ -19,7 +19,7 @@ from raytrain.cluster.messages import Pulse
 from raytrain.display import Progress
 
 # The main worker draws the progress bar, and one worker that hears of a signal is enough: the workers vote.
-MAIN_SECONDS = 0.15
+MAIN_SECONDS = 0.25
 OTHER_SECONDS = 0.5
 
 
