@@ -37,7 +37,7 @@ class Buffers:
         if not self._places:
             return
         current = self._current()
-        if [buffer.shape for buffer in current] != [kept.shape for kept in self._kept]:
+        if _forms(current) != _forms(self._kept):
             self._kept = self.copies()
         else:
             with torch.no_grad():
@@ -50,8 +50,13 @@ class Buffers:
         """`revert`, decided on the device, in a few kernels whatever the number of buffers."""
         if not self._places:
             return
+        current = self._current()
+        if _forms(current) != _forms(self._kept):  # the step has replaced one, which only the host can undo
+            if not keep.item():
+                self.revert()
+            return
         with torch.no_grad():
-            for now, before in zip(pieces(self._current(), 1 << 26), pieces(self._kept, 1 << 26), strict=True):
+            for now, before in zip(pieces(current, 1 << 26), pieces(self._kept, 1 << 26), strict=True):
                 new, old = (torch.cat([each.reshape(-1) for each in side]) for side in (now, before))
                 parts = torch.where(keep, new, old).split([buffer.numel() for buffer in now])
                 torch._foreach_copy_(now, [part.view(buffer.shape) for part, buffer in zip(parts, now, strict=True)])
@@ -61,3 +66,7 @@ class Buffers:
         if team.world_size > 1:
             places = [place for place in self._places if statistics or not hasattr(place[0], "track_running_stats")]
             team.copy_from_main([getattr(module, name) for module, name in places])
+
+
+def _forms(buffers: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(buffer.shape, buffer.dtype) for buffer in buffers]

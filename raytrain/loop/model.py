@@ -1,6 +1,6 @@
 """The model, made ready to train. It is changed in place and never wrapped, so it keeps its methods and keys."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from functools import partial
@@ -45,8 +45,19 @@ def prepare_model(config: Config, task: Task, team: Team, show: Show, resuming: 
     for module in select_modules(model, train.activation_checkpointing, "train.activation_checkpointing"):
         _recompute_in_backward(module, keep_buffers=not train.compile)
     if train.compile:
-        model.compile(**(train.compile if isinstance(train.compile, dict) else {}))
+        _compile(model, train.compile if isinstance(train.compile, dict) else {})
     return model
+
+
+def _compile(model: nn.Module, arguments: Mapping[str, Any]) -> None:
+    """Tracing never begins in torch's own code, so a model such as `nn.Sequential` needs a function to begin in."""
+    if str(getattr(model.forward, "__module__", "")).startswith("torch.nn."):
+        model.forward = partial(_traced, model.forward)
+    model.compile(**arguments)
+
+
+def _traced(forward: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Any:
+    return forward(*inputs, **keywords)
 
 
 def select_modules(model: nn.Module, patterns: Sequence[str], key: str) -> list[nn.Module]:

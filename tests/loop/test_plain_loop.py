@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from raytrain import InputError, RunError, Task
-from tests.toy import Net, Recorder, Toy, final_weights, fit, same_bits, toy_config, weights
+from tests.toy import WIDTH, Net, Recorder, Toy, final_weights, fit, same_bits, toy_config, weights
 
 
 def plain_loop(batches, make_optimizer, loss_of, clip=None, make_scheduler=None, **options):
@@ -87,6 +87,24 @@ def test_a_non_finite_step_changes_nothing_and_is_counted(tmp_path, fused):
     assert result.history[0]["train"]["loss"] < 1
 
 
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_step_may_replace_a_buffer_by_a_longer_one(tmp_path, fused):
+    class Growing(Poisoned):
+        def build_model(self):
+            model = Net()
+            model.register_buffer("calls", torch.zeros(0))
+            return model
+
+        def step(self, model, batch):
+            result = super().step(model, batch)
+            if model.training:
+                model.calls = torch.cat([model.calls, torch.tensor([self.calls])])
+            return result
+
+    result = fit(toy_config(tmp_path, {"task": Growing, "train.optimizer.fused": fused, "train.epochs": 1}))
+    assert final_weights(result)["calls"].tolist() == [1, 2, 4, 5, 6, 7, 8]
+
+
 def test_an_epoch_of_only_non_finite_steps_ends_the_run(tmp_path):
     class Diverged(Poisoned):
         bad_calls = range(9, 99)
@@ -140,16 +158,21 @@ def test_activation_checkpointing_runs_a_block_again_and_changes_no_bit(tmp_path
         fit(toy_config(tmp_path / "c", {"train.activation_checkpointing": "Sequental"}))
 
 
-def test_compile_sends_the_model_through_the_backend_and_keeps_its_keys(tmp_path):
+@pytest.mark.parametrize("build", [Net, lambda: nn.Sequential(nn.Linear(WIDTH, 2))], ids=["own", "torch's"])
+def test_compile_sends_the_model_through_the_backend_and_keeps_its_keys(tmp_path, build):
+    class Built(Toy):
+        def build_model(self):
+            return build()
+
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
         return graph
 
-    result = fit(toy_config(tmp_path, {"train.compile": {"backend": backend}, "train.epochs": 1}))
+    result = fit(toy_config(tmp_path, {"train.compile": {"backend": backend}, "train.epochs": 1}, task=Built))
     assert graphs
-    Net().load_state_dict(weights(result.weights))
+    build().load_state_dict(weights(result.weights))
 
 
 @pytest.mark.parametrize("style", ["espnet", "hugging_face"])
