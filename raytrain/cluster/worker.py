@@ -85,10 +85,11 @@ def train_on_worker(launch: Launch, link: Link) -> None:
 
     device = worker_device(launch.needs.device)
     distributed = ray.train.get_context().get_world_size() > 1 or job.config.train.strategy != "ddp"
+    # Longer than the driver's own limit, so that the driver is the one to name a stuck worker.
+    timeout = timedelta(seconds=2 * max(launch.stuck_seconds, START_SECONDS))
     if distributed:
-        # Longer than the driver's own limit, so that the driver is the one to name a stuck worker.
-        _join_group(launch.needs.backend, timedelta(seconds=2 * max(launch.stuck_seconds, START_SECONDS)))
-    link.team = Team(device, distributed=distributed)
+        _join_group(launch.needs.backend, timeout)
+    link.team = Team(device, distributed, timeout)
     feed = Stream(job.data, launch.data, launch.reading, link.send, waits, overrides(job.task, "transform"))
     train(job, link.team, feed, link.send, link.interrupted)
 

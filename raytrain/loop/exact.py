@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from raytrain.data.feed import Batch, Share
 from raytrain.loop.buckets import Bucket
+from raytrain.loop.outputs import Scalar
 from raytrain.loop.strategy import Forward, Strategy, multiply
 from raytrain.loop.team import pieces
 
@@ -53,7 +53,7 @@ class ExactSum(Strategy):
             if node.start == 0:
                 first_buffers.extend(self.buffers.copies())
             self.buffers.revert()
-            return self._take_gradients(used, torch.as_tensor(weight, dtype=torch.float64, device=self.team.device))
+            return self._take_gradients(used, weight)
 
         root = range(-(-batch.rows // size))
         own = {node: own_sum(node) for node in subtrees(root, self._leaves(self.team.rank, batch.rows))}
@@ -75,13 +75,14 @@ class ExactSum(Strategy):
         slots = Share(rank, self.team.world_size, size).slots(rows)
         return range(slots.start // size, -(-slots.stop // size)) if slots else range(0)
 
-    def _take_gradients(self, used: list[bool], weight: Tensor) -> Sum:
+    def _take_gradients(self, used: list[bool], weight: Scalar) -> Sum:
         for bucket in self._buckets:
             bucket.collect()
         for at, parameter in enumerate(self.parameters):
             used[at] |= parameter.grad is not None
             parameter.grad = None
-        return [*(bucket.flat.clone() for bucket in self._buckets), weight.clone()]
+        zero = torch.zeros((), dtype=torch.float64, device=self.team.device)  # copying a number there would stall a GPU
+        return [*(bucket.flat.clone() for bucket in self._buckets), zero + weight]
 
     def _empty_sum(self) -> Sum:
         weight = torch.empty((), dtype=torch.float64, device=self.team.device)
@@ -95,12 +96,10 @@ class ExactSum(Strategy):
         left, right = halves(node)
         total, addend = self._shared_sum(left, own, owners), self._shared_sum(right, own, owners)
         if addend is not None and total is None:
-            for tensor in addend:
-                dist.send(tensor, first)
+            self.team.send(addend, first)
         elif total is not None and addend is None:
             addend = self._empty_sum()
-            for tensor in addend:
-                dist.recv(tensor, owners[right.start])
+            self.team.receive(addend, owners[right.start])
         return None if total is None or addend is None else _added(total, addend)
 
 

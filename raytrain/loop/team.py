@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -22,10 +23,11 @@ def is_lost_peer(error: BaseException) -> bool:
 class Team:
     """With `distributed`, the workers of torch.distributed's default group; without, this process alone.
 
-    Votes and Python objects go over a CPU group, so that they never wait for a GPU.
+    Votes and Python objects go over a CPU group, so that they never wait for a GPU. `timeout` is that group's: it
+    does not inherit the default group's.
     """
 
-    def __init__(self, device: torch.device, distributed: bool = False) -> None:
+    def __init__(self, device: torch.device, distributed: bool = False, timeout: timedelta | None = None) -> None:
         self.device = device
         self.distributed = distributed
         self.rank = dist.get_rank() if distributed else 0
@@ -33,7 +35,7 @@ class Team:
         self.beats = 0  # rises whenever this worker gets on
         self.waiting = False  # it is held up by other workers, so it is not the one that is stuck
         needs_own_group = self.world_size > 1 and dist.get_backend() != "gloo"
-        self._cpu_group: Any = dist.new_group(backend="gloo") if needs_own_group else None
+        self._cpu_group: Any = dist.new_group(backend="gloo", timeout=timeout) if needs_own_group else None
 
     @contextmanager
     def meeting(self) -> Iterator[None]:
@@ -78,6 +80,21 @@ class Team:
             with self.meeting():
                 dist.broadcast_object_list(box, src=0, group=self._cpu_group)
         return box[0]
+
+    def send(self, tensors: Sequence[torch.Tensor], to: int) -> None:
+        for tensor in tensors:
+            dist.send(tensor.to(self._sending_device()), to)
+
+    def receive(self, tensors: Sequence[torch.Tensor], sender: int) -> None:
+        """Overwrite `tensors` with those that `sender` sends."""
+        for tensor in tensors:
+            room = tensor.to(self._sending_device())
+            dist.recv(room, sender)
+            tensor.copy_(room)
+
+    def _sending_device(self) -> torch.device:
+        """Gloo's collectives take GPU tensors, but its `send` and `recv` treat any address as the host's."""
+        return torch.device("cpu") if dist.get_backend() == "gloo" else self.device
 
     def copy_from_main(self, tensors: Sequence[torch.Tensor], piece_bytes: int = 1 << 26) -> None:
         """Overwrite `tensors` with the main worker's, small ones together in one message."""
