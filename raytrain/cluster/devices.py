@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def local_device(config: ClusterConfig) -> torch.device:
-    """The device that `cluster.device` means on this machine: the first, where it names several."""
+    """The device that `cluster.device` means on this machine: the first, where it names several.
+
+    A GPU becomes the current one, so that a task's plain `.cuda()` means it too.
+    """
     import torch
 
     kind = config.device_kind
@@ -21,7 +24,9 @@ def local_device(config: ClusterConfig) -> torch.device:
         return torch.device("cpu")
     if kind in ("auto", "gpu"):
         check_gpu_numbers(config, torch.cuda.device_count())
-        return torch.device("cuda", next(iter(config.gpu_numbers), 0))
+        device = torch.device("cuda", next(iter(config.gpu_numbers), 0))
+        torch.cuda.set_device(device)
+        return device
     module = getattr(torch, kind, None)
     if module is None or not module.is_available():
         raise InputError(f"cluster.device is {kind}, but torch finds none on this machine; set cluster.device=cpu")

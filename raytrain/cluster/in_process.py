@@ -35,9 +35,4 @@ class InProcess:
         self.call(lambda device: train(job, Team(device), job.data.feed, self.show, interrupted))
 
     def call(self, fn: Callable[[torch.device], T]) -> T:
-        import torch
-
-        device = local_device(self.config.cluster)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        return fn(device)
+        return fn(local_device(self.config.cluster))
