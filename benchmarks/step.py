@@ -71,7 +71,7 @@ def bare_loop(work: Work) -> float:
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, fused=work.device != "cpu" or None)
     if work.compile:
-        model.compile()
+        model = torch.compile(model)  # model.compile() would pass over a Sequential, whose forward is torch's own
     for inputs, labels in work.batches():
         optimizer.zero_grad()
         if work.precision == "bf16":
