@@ -1,5 +1,6 @@
 """The digits example as one would write it for torchrun: DDP and a DataLoader. Prints when each epoch ends."""
 
+import os
 import re
 import sys
 import time
@@ -72,8 +73,9 @@ def main(folder: str, output: str, epochs: str, readers: str) -> None:
         if dist.get_rank() == 0:
             torch.save({"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}, output)
             print(time.time(), flush=True)
-    dist.destroy_process_group()
+    dist.barrier()
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # gloo's threads now and then abort an interpreter that is shutting down

@@ -154,7 +154,10 @@ def main() -> None:
     arguments = parser.parse_args()
     print(harness.machine())
     peers = harness.has_peers()
-    for steps, rounds, lightning in ((arguments.steps, arguments.rounds, peers), (10 * arguments.steps, 3, False)):
+    for steps, rounds, lightning in (
+        (arguments.steps, arguments.rounds, peers),
+        (10 * arguments.steps, arguments.rounds, False),
+    ):
         samples = harness.call(measure, steps, rounds, lightning, peers=peers)
         harness.compare(f"Microseconds a step over {steps:,} steps", samples, against="bare loop")
 
