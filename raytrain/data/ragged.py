@@ -24,7 +24,7 @@ class Ragged:
 
     @property
     def nbytes(self) -> int:
-        return self.values.nbytes + 2 * self.lengths.nbytes
+        return self.values.nbytes + 2 * self.lengths.nbytes  # the offsets are kept too
 
 
 def is_number(kind: pa.DataType) -> bool:

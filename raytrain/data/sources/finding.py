@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from raytrain.errors import InputError, suggest
+from raytrain.errors import InputError, did_you_mean
 from raytrain.files import Location
 
 _WILD = re.compile(r"[*?\[]")
@@ -35,8 +35,7 @@ def find_files(location: Location) -> list[str]:
         if not names:
             raise InputError(f"no file matches '{'/'.join(pattern)}' (looked in {folder})")
     else:
-        hint = suggest(location.name, location.parent.names())
-        hint = f"; {hint}" if hint.startswith("did you") else ""
+        hint = did_you_mean(location.name, location.parent.names())
         raise InputError(f"'{location.name}' not found (looked in {location.parent}){hint}")
     return [os.path.join(folder.path, name) if folder.is_local else str(folder / f"./{name}") for name in names]
 

@@ -45,14 +45,18 @@ def origin(data: Any) -> Origin:
 
 def _list_table(data: Any, work: Work) -> list[Part]:
     table = pa.table(data)
-    rows = max(1, table.num_rows * SHARD_BYTES // max(1, table.nbytes))
+    rows = _rows_in_a_shard(table)
     return [_store(work.folder, table.slice(first, rows)) for first in range(0, table.num_rows, rows)]
 
 
 def _list_hugging_face(data: Any, work: Work) -> list[Part]:
     """From its Arrow rows, so that audio stays compressed and needs no decoder of that library's."""
-    rows = max(1, data.data.num_rows * SHARD_BYTES // max(1, data.data.nbytes))
+    rows = _rows_in_a_shard(data.data)
     return [_store(work.folder, table) for table in data.with_format("arrow", data.format["columns"]).iter(rows)]
+
+
+def _rows_in_a_shard(table: pa.Table) -> int:
+    return max(1, table.num_rows * SHARD_BYTES // max(1, table.nbytes))
 
 
 def _store(folder: Location, table: pa.Table) -> Part:
