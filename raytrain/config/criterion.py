@@ -1,6 +1,7 @@
 """A criterion says which score ranks the epochs, and which way."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -38,6 +39,11 @@ class Criterion:
     def variant(self) -> str:
         """Which of an epoch's weights the score describes: "" for the model's own, "ema" for `valid_ema.*`."""
         return self.phase.variant or ""
+
+    def set_and_stat(self, sets: Iterable[str | None]) -> tuple[str | None, str]:
+        """Which of the validation sets it is measured on, or None for all together, and its name within that."""
+        name, _, stat = self.stat.partition(".")
+        return (name, stat) if stat and name in sets else (None, self.stat)
 
 
 def criteria_of(best: list[str], validated: bool) -> list[Criterion]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, PositiveFloat, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, field_validator, model_validator
 
 from raytrain.config.criterion import CriterionText
 from raytrain.config.section import Count, OneOrMany, Positive, Role, Section, matching
@@ -178,11 +178,32 @@ class TrainConfig(Section):
         return self
 
 
+class SearchConfig(Section):
+    evaluations: Annotated[Positive, Field(le=10_000)] = 100
+    """How many sets of weights the search may try for each criterion, the best epoch among them."""
+    report_on: str | None = None
+    """A validation set that chooses nothing. The winner is compared with the best epoch there."""
+    resamples: Annotated[Positive, Field(ge=100, le=100_000)] = 1000
+    """How many draws the bootstrap makes. Each calls the task's `score` twice."""
+    memory_mb: Annotated[Count, Field(le=10_000_000)] = 2048
+    """How much data each worker keeps between evaluations. The rest is read again each time."""
+
+
+def _switched(value: Any) -> Any:
+    return {} if value is True else None if value is False else value
+
+
 class CheckpointConfig(Section):
     best: Annotated[list[CriterionText], OneOrMany, Field(max_length=100)] = []
     """Criteria that rank the epochs. Default: `valid.loss:min`, or `train.loss:min` without a validation set."""
     nbest: Annotated[list[Positive], OneOrMany, Field(min_length=1, max_length=1000)] = [10]
     """How many of the best epochs each average takes."""
+    search: Annotated[
+        SearchConfig | None, BeforeValidator(_switched, json_schema_input_type=SearchConfig | bool | None)
+    ] = None
+    """`true`, or its keys: the run ends by searching the kept epochs for the average that scores best."""
+    refresh_batchnorm: Positive | None = None
+    """Measure each average's BatchNorm statistics again, on this many training batches or else one epoch."""
     keep: Annotated[Literal["nbest", "all"], Role.FREE] = "nbest"
     """`nbest` keeps the weights of each criterion's best epochs and of the latest; `all` keeps every epoch's."""
     every_epochs: Positive = 1

@@ -1,23 +1,30 @@
 """`raytrain average`: the mean of weight files, or of a run's best epochs."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from raytrain.config.criterion import Criterion
 from raytrain.config.train import CheckpointConfig
+from raytrain.config.values import Overrides
 from raytrain.display import Line, Show, show_nothing
 from raytrain.errors import InputError
 from raytrain.files import Location
-from raytrain.nbest.averages import MissingEpochs, average_epochs
+from raytrain.nbest.averages import MissingEpochs, Refresh, State, average_epochs, average_of
 from raytrain.nbest.ranking import Choice, History, choose, is_reported, no_such_score
 from raytrain.nbest.retention import kept_files
 from raytrain.nbest.settings import stored_settings
 from raytrain.store import names
 from raytrain.store.folder import WHICH_FOLDER, RunFolder
 
+if TYPE_CHECKING:
+    from raytrain.task import Task
+
 Where = str | os.PathLike[str]
+_FROM_THE_FILE = "it chooses the epochs and names its file. `raytrain average FILE --out` copies that, or a part of it"
 
 
 def average(
@@ -27,6 +34,10 @@ def average(
     by: str | Iterable[str] | None = None,
     n: int | str | Iterable[int] | None = None,
     prefix: str | None = None,
+    search: bool = False,
+    window: str | None = None,
+    overrides: Overrides = (),
+    task: "type[Task] | str | None" = None,
     show: Show = show_nothing,
 ) -> list[str]:
     """Average weight files into `out`, or a run's `n` best epochs `by` each criterion. Returns the paths written.
@@ -34,8 +45,14 @@ def average(
     Of files, the first counts as the best. For a run, `by` and `n` default to its config's; it may still be training.
     With `prefix`, only that module's weights are written, under the names that it loads.
 
+    `search` scores many averages on the run's workers, and writes the best. `window="5-12"` is the mean over every step
+    of those epochs. `overrides` and `task` are as for `evaluate`, where the task runs: in a search, or for
+    `checkpoint.refresh_batchnorm`.
+
     >>> average(["1epoch.pth", "2epoch.pth"], out="mean.pth")
     >>> average("exp/digits", by="valid.acc:max", n=[3, 5])
+    >>> average("exp/digits", search=True)
+    ['/home/me/exp/digits/valid.loss.search.pth']
     """
     given = [files_or_run] if isinstance(files_or_run, str | os.PathLike) else list(files_or_run)
     inputs, target = [Location.of(each) for each in given], None if out is None else Location.of(out)
@@ -46,12 +63,25 @@ def average(
     except OSError as error:
         raise InputError(f"cannot open {inputs[0]}: {error}") from None
     if len(inputs) == 1 and is_folder:
-        return _average_run(RunFolder(inputs[0]), _criteria(by), _counts(n), target, prefix, show)
+        folder, criteria, ns = RunFolder(inputs[0]), _criteria(by), _counts(n)
+        history = _history(folder, criteria)
+        if search:
+            _refuse("--search", {"--n": n, "--window": window, "--out": out, "--prefix": prefix}, _FROM_THE_FILE)
+            from raytrain.driver.search_later import search_stored
+
+            return search_stored(folder, criteria, overrides, task, show)
+        refresh = partial(_refreshed, folder, history, overrides, task, show)
+        if window is not None:
+            _refuse("--window", {"--by": by, "--n": n}, "leave it out")
+            return _average_window(folder, history, window, target, prefix, refresh, show)
+        return _average_run(folder, history, criteria, ns, target, prefix, refresh, show)
     for location in inputs:
         if not location.exists():
             raise InputError(f"{location} not found; name a run folder, or weight files")
     if by or n:
         raise InputError("--by and --n choose among a run's epochs; give a run folder, or leave them out")
+    flags = {"--search": search, "--window": window, "-o": overrides, "--task": task}
+    _refuse("an average of files", flags, "give a run folder, or leave it out")
     if target is None:
         raise InputError("say where to write the average of these files, with --out FILE")
     _check_out(target, inputs)
@@ -69,9 +99,13 @@ def average(
     return [str(target)]
 
 
-def _average_run(
-    folder: RunFolder, by: list[Criterion], ns: list[int], out: Location | None, prefix: str | None, show: Show
-) -> list[str]:
+def _refuse(what: str, flags: dict[str, Any], cure: str) -> None:
+    if given := [flag for flag, value in flags.items() if value]:
+        raise InputError(f"{what} takes no {given[0]}; {cure}")
+
+
+def _history(folder: RunFolder, by: list[Criterion]) -> History:
+    """Of a run that has epochs, and the scores that `by` names."""
     history = folder.read_history()
     if not history:
         if "trials" in (folder.read_result() or {}):
@@ -79,16 +113,69 @@ def _average_run(
         if not folder.is_run():
             raise InputError(f"{folder.root} is not a run: it has no {names.HISTORY}; {WHICH_FOLDER}")
         raise InputError(f"{folder.root} has not finished an epoch yet")
+    if len({criterion.name for criterion in by}) < len(by):
+        raise InputError("--by has the same score with both min and max; keep one")
+    _check_reported(folder, history, by)
+    return history
+
+
+def _refreshed(
+    folder: RunFolder,
+    history: History,
+    overrides: Overrides,
+    task: "type[Task] | str | None",
+    show: Show,
+    choices: Sequence[Choice],
+    states: Sequence[State],
+) -> Sequence[State]:
+    """Only this needs the task and the data."""
+    if not (overrides or stored_settings(folder, history)[1].refresh_batchnorm):
+        return states
+    from raytrain.driver.search_later import refresh_stored
+
+    return refresh_stored(folder, choices, states, overrides, task, show)
+
+
+def _average_window(
+    folder: RunFolder,
+    history: History,
+    window: str,
+    out: Location | None,
+    prefix: str | None,
+    refresh: Refresh,
+    show: Show,
+) -> list[str]:
+    match, reached = re.fullmatch(r"\s*([0-9]{1,9})\s*-\s*([0-9]{1,9})\s*", str(window)), history[-1]["epoch"]
+    first, last = (int(match[1]), int(match[2])) if match else (0, 0)
+    if not 0 < first <= last <= reached:
+        raise InputError(
+            f"--window takes a first and a last epoch, such as 1-{reached} for the whole run, not '{window}'"
+        )
+    name = names.window_file(first, last)
+    target = out or folder.root / (names.part_file(name, prefix) if prefix else name)
+    _check_out(target, _weights_files(folder))
+    choice = Choice(stored_settings(folder, history)[0][0], tuple(range(first, last + 1)), over_steps=True)
+    return _write(folder, [target], refresh([choice], [average_of(folder, choice, show)]), prefix)
+
+
+def _average_run(
+    folder: RunFolder,
+    history: History,
+    by: list[Criterion],
+    ns: list[int],
+    out: Location | None,
+    prefix: str | None,
+    refresh: Refresh,
+    show: Show,
+) -> list[str]:
     own, config = stored_settings(folder, history)
     criteria, ns = by or own, ns or config.nbest
-    if len({criterion.name for criterion in criteria}) < len(criteria):
-        raise InputError("--by has the same score with both min and max; keep one")
     while True:
         choices = _choices(folder, history, criteria, ns, show)
         if out is not None:
             if len(choices) > 1:
                 raise InputError(f"--out names one file, but there are {len(choices)} averages; give one --by and --n")
-            _check_out(out, [folder.root / name for name in folder.root.names() if names.is_weights_file(name)])
+            _check_out(out, _weights_files(folder))
         try:
             states = average_epochs(folder, choices, show)
             break
@@ -96,13 +183,23 @@ def _average_run(
             before, history = history, folder.read_history()
             if history == before:  # otherwise the run went on and pruned while we looked, so choose again
                 raise _explain(error, folder, kept_files(history, own, config), own, config) from None
+    refreshed = refresh(choices, states)
     if out is None and not prefix:
-        return _publish(folder, dict(zip(choices, states, strict=True)), own, history[-1]["epoch"], show)
+        last, measured = history[-1]["epoch"], refreshed is not states
+        return _publish(folder, dict(zip(choices, refreshed, strict=True)), own, last, measured, show)
+    return _write(
+        folder, [out or folder.root / _part_file(each, own, prefix or "") for each in choices], refreshed, prefix
+    )
 
+
+def _weights_files(folder: RunFolder) -> list[Location]:
+    return [folder.root / name for name in folder.root.names() if names.is_weights_file(name)]
+
+
+def _write(folder: RunFolder, targets: list[Location], states: Sequence[State], prefix: str | None) -> list[str]:
     from raytrain.nbest.parts import under_prefix
     from raytrain.store.weights import save_weights, with_frozen
 
-    targets = [out or folder.root / _part_file(choice, own, prefix or "") for choice in choices]
     for target, state in zip(targets, states, strict=True):
         if prefix:
             state = under_prefix(with_frozen(state, "the average", [folder.root]), prefix, folder.root)
@@ -120,18 +217,27 @@ def _named(criterion: Criterion, own: list[Criterion]) -> Criterion:
     return replace(criterion, stat=f"{criterion.stat}.{criterion.mode}") if is_reversed else criterion
 
 
-def _choices(folder: RunFolder, history: History, criteria: list[Criterion], ns: list[int], show: Show) -> list[Choice]:
+def _check_reported(folder: RunFolder, history: History, criteria: list[Criterion]) -> None:
     for criterion in criteria:
         if not is_reported(history, criterion):
             raise InputError(f"{folder.root} has no score '{criterion.name}'; {no_such_score(history)}")
+
+
+def _choices(folder: RunFolder, history: History, criteria: list[Criterion], ns: list[int], show: Show) -> list[Choice]:
+    _check_reported(folder, history, criteria)
     choices = [choice for criterion in criteria for choice in choose(history, criterion, ns, show)]
     if not choices:
         raise InputError(f"{folder.root} has no saved epoch with a finite score; try another criterion with --by")
     return choices
 
 
-def _publish(folder: RunFolder, states: dict[Choice, Any], own: list[Criterion], last: int, show: Show) -> list[str]:
-    """Write the averages, but never another model under a name whose epochs and scores result.json gives."""
+def _publish(
+    folder: RunFolder, states: dict[Choice, Any], own: list[Criterion], last: int, measured: bool, show: Show
+) -> list[str]:
+    """Write the averages, but never another model under a name whose epochs and scores result.json gives.
+
+    Statistics that were `measured` depend on the workers and on `-o`, so they make another model too.
+    """
     result = folder.read_result() or {}
     recorded = {entry.get("path"): entry.get("epochs") for entry in (result.get("averages") or {}).values()}
     largest = {}
@@ -139,7 +245,7 @@ def _publish(folder: RunFolder, states: dict[Choice, Any], own: list[Criterion],
     for choice, state in states.items():
         criterion, count = _named(choice.criterion, own), len(choice.epochs)
         name = names.average_file(criterion, count)
-        if recorded.get(name, list(choice.epochs)) != list(choice.epochs):
+        if name in recorded and (measured or recorded[name] != list(choice.epochs)):
             name = names.average_file(criterion, count, till=last)
         folder.save_weights(name, state)
         show(Line(f"{name}: epochs {', '.join(map(str, choice.epochs))} by {choice.criterion}"))

@@ -1,4 +1,4 @@
-"""The end of a run: the driver averages the n best epochs, and the workers score each average."""
+"""The end of a run: the driver averages the n best epochs, and the workers score each average and search for more."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,6 +9,7 @@ import torch
 from raytrain.cluster.session import Cluster
 from raytrain.config import Criterion
 from raytrain.display import Line, Show
+from raytrain.driver.search import refresh_batchnorm, search_criteria, search_run
 from raytrain.errors import RunError
 from raytrain.files import Location
 from raytrain.loop.evaluator import score
@@ -18,7 +19,7 @@ from raytrain.nbest.ranking import Choice, History, is_reported
 from raytrain.nbest.retention import retain
 from raytrain.store.checkpoints import Checkpoint
 from raytrain.store.folder import RunFolder
-from raytrain.store.names import average_file, best_file, epoch_file
+from raytrain.store.names import average_file, best_file, epoch_file, search_file
 
 _Weights = tuple[str, tuple[int, ...]]
 
@@ -31,7 +32,11 @@ def average_and_score(job: Job, checkpoint: Checkpoint, cluster: Cluster, show: 
         raise RunError(f"{folder.root} ended before its first epoch did, so there is nothing to average")
     folder.write_history(history)
     retain(folder, history, config.criteria, config.checkpoint)
-    averages = average_run(folder, config.criteria, config.checkpoint.nbest, history=history, show=show)
+    trained_on = checkpoint.about["workers"]
+    refresh = partial(refresh_batchnorm, job, cluster, trained_on, show)
+    averages = average_run(
+        folder, config.criteria, config.checkpoint.nbest, history=history, show=show, refresh=refresh
+    )
     averages = averages or _last_epoch(folder, history, config.criteria, show)
 
     # Weights are named by their variant and epochs, so that criteria that agree are scored once.
@@ -46,12 +51,14 @@ def average_and_score(job: Job, checkpoint: Checkpoint, cluster: Cluster, show: 
             scores[variant, (best,)] = validated
     unscored = {weights: Location.of(path) for weights, path in files.items() if weights not in scores}
     if unscored and job.data.valid_phases():
-        work = partial(score, files=list(unscored.values()), trained_on=checkpoint.about["workers"])
+        work = partial(score, files=list(unscored.values()), trained_on=trained_on)
         scores |= zip(unscored, cluster.run(work, job) or (), strict=True)
-    return {
-        "weights": average_file(next(iter(averages.values())).criterion),
-        "averages": {name: _entry(name, average, scores) for name, average in averages.items()},
-    }
+    entries = {name: _entry(name, average, scores) for name, average in averages.items()}
+    if config.checkpoint.search:
+        entries |= search_run(job, cluster, history, search_criteria(config, config.criteria), trained_on, show)
+    first = next(iter(averages.values())).criterion
+    searched = search_file(first).removesuffix(".pth") in entries
+    return {"weights": search_file(first) if searched else average_file(first), "averages": entries}
 
 
 def _last_epoch(folder: RunFolder, history: History, criteria: list[Criterion], show: Show) -> dict[str, Average]:

@@ -25,6 +25,7 @@ from raytrain.driver.other_data import sample_rates
 from raytrain.driver.raw_manifests import as_it_began
 from raytrain.driver.result import Result
 from raytrain.driver.resume import check_folder, check_resume
+from raytrain.driver.search import search_criteria
 from raytrain.errors import InputError, Interrupted, RunError
 from raytrain.hooks.assembly import assemble_hooks
 from raytrain.loop.cursor import Cursor
@@ -75,6 +76,8 @@ class Trainer:
         if self.config.predict is not None and self.config.data.valid:
             check_methods(self.task)
         check_optimizers(self.config.train, self.task)
+        if self.config.checkpoint.search:
+            search_criteria(self.config, self.config.criteria)
 
     def fit(self) -> Result:
         """Train what is left, then average and score. Raises `Interrupted` after saving on SIGINT or SIGTERM."""

@@ -23,6 +23,8 @@ class ScoredAverage:
     """On the validation set; none without one."""
     best_epoch: int
     best_scores: dict[str, float]
+    steps: list[int] | None = None
+    """The first and the last step, if it is the mean over all the steps of its epochs."""
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
@@ -56,7 +58,7 @@ class Result:
     averages: dict[str, ScoredAverage]
     """By names such as `valid.loss.ave_3best`."""
     weights: str
-    """The path of the first criterion's largest average."""
+    """The path of what the search found for the first criterion, or else of its largest average."""
 
     @classmethod
     def read(cls, folder: RunFolder, recorded: Mapping[str, Any]) -> Self:
@@ -72,7 +74,11 @@ class Result:
         for name, average in self.averages.items():
             best = f"{name.rpartition('.')[0]}.best"
             rows[best] = f"epoch {average.best_epoch}", _scores(average.best_scores)
-            rows[name] = f"epochs {', '.join(map(str, average.epochs))}", _scores(average.scores)
+            epochs_text = f"epochs {', '.join(map(str, average.epochs))}"
+            rows[name] = (
+                "steps {} to {}".format(*average.steps) if average.steps else epochs_text,
+                _scores(average.scores),
+            )
         names, epochs = max(map(len, rows)), max(len(text) for text, _ in rows.values())
         lines = [f"{name:<{names}}  {text:<{epochs}}  {scores}".rstrip() for name, (text, scores) in rows.items()]
         return "\n".join(map(escaped, [*lines, f"weights: {self.weights}"]))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from raytrain.store.folder import RunFolder
 
 _FREE = {key for key, field in all_keys(Config).items() if Role.FREE in field.metadata}
-_STEERING_HOOKS = ("ema", "early_stop")
+_STEERING_HOOKS = ("ema", "early_stop", "step_average")
 _ABSENT = "absent"
 
 

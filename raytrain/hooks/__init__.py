@@ -9,6 +9,7 @@ from raytrain.hooks.jsonl import JsonLines
 from raytrain.hooks.mlflow import MLflow
 from raytrain.hooks.periodic_average import PeriodicAverage
 from raytrain.hooks.profiler import Profiler
+from raytrain.hooks.step_average import StepAverage
 from raytrain.hooks.tensorboard import TensorBoard
 from raytrain.hooks.wandb import WandB
 from raytrain.loop.hook import Hook, Priority
@@ -27,6 +28,7 @@ __all__ = [
     "PeriodicAverage",
     "Priority",
     "Profiler",
+    "StepAverage",
     "TensorBoard",
     "WandB",
 ]

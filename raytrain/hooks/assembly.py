@@ -28,6 +28,7 @@ BUILT_IN = {
     "mlflow": "MLflow",
     "periodic_average": "PeriodicAverage",
     "profiler": "Profiler",
+    "step_average": "StepAverage",
     "tensorboard": "TensorBoard",
     "wandb": "WandB",
 }

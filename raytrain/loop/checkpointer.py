@@ -99,6 +99,10 @@ class Checkpointer:
         for variant in self._hooks.variants:
             with self._hooks.swapped(variant):
                 self._saver.save_apart(epoch_file(run.epoch, variant), self._parts["model"].state_dict())
+        for hook in self._hooks.named.values():
+            if hook.saves_as:
+                own = hook.epoch_weights(run, self._parts["model"].state_dict())
+                self._saver.save_apart(epoch_file(run.epoch, hook.saves_as), own)
 
     def _copy(self, name: str, parts: list[str]) -> dict[str, Any]:
         return self._saver.copy(name, {part: self._parts[part].state_dict() for part in parts}) or {}

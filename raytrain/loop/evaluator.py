@@ -1,12 +1,11 @@
 """The one way that weights are scored: after an epoch, and for averages, soups and `raytrain evaluate`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 from raytrain.data.feed import Batch, Span
-from raytrain.data.split import Split
 from raytrain.determinism import numerics
 from raytrain.display import Progress, Show
 from raytrain.errors import InputError
@@ -23,9 +22,10 @@ from raytrain.parallel.micro_batches import on_device
 from raytrain.parallel.parallelize import for_stored_weights
 from raytrain.parallel.reducer import Reducer
 from raytrain.phase import VALID, Phase
+from raytrain.prediction.inputs import Inputs
 from raytrain.prediction.samples import Samples
 from raytrain.prediction.scores import SetScorer
-from raytrain.store.weights import load_weights
+from raytrain.store.weights import load_weights, with_frozen
 
 
 class Evaluator:
@@ -71,56 +71,68 @@ class StoredModel:
     def __init__(self, job: Job, worker: Worker, shard: bool = False) -> None:
         config = job.config
         self.reducer = for_stored_weights(config, job.task, worker.group, shard or config.train.meta_init)
-        self._modes, self._run = Modes(self.reducer.model), config.output
+        self.modes, self._run = Modes(self.reducer.model), config.output
 
-    def load(self, file: Location) -> None:
-        """Leaves the model in eval mode."""
-        weights = load_weights(file, self._run)
-        self._modes.train()  # as the files were written
+    def load(self, file: Location, state: Mapping[str, Any] | None = None) -> None:
+        """The file's weights, or the `state` that it would hold. Leaves the model in eval mode."""
+        weights = load_weights(file, self._run) if state is None else with_frozen(state, file, [file.parent])
+        self.modes.train()  # as the files were written
         try:
             ModelState(self.reducer.model).load_state_dict(weights)
         except InputError as error:
             raise error.at(file) from None
-        self._modes.eval()
+        self.modes.eval()
 
 
-def set_scorer(job: Job, worker: Worker, reducer: Reducer) -> SetScorer | None:
+def set_scorer(job: Job, worker: Worker, reducer: Reducer, inputs: Callable[..., Inputs] = Inputs) -> SetScorer | None:
     """None unless the config asks for predictions, and has a set to make them for."""
     if job.config.predict is None or not job.data.valid_phases():
         return None
-    return SetScorer(job.config, job.task, job.data, reducer, worker.show, worker.interrupted)
+    return SetScorer(job.config, job.task, job.data, reducer, worker.show, worker.interrupted, inputs)
 
 
-def score(job: Job, worker: Worker, files: Sequence[Location], trained_on: int = 1) -> list[dict[str, float]]:
-    """The validation scores of each weights file. All workers call this together, and all get the result.
+class StoredScorer:
+    """Runs validation for weights that no loop holds. All workers call each method together.
 
     `trained_on` is how many workers the run had: a forward pass takes no more rows than it did on one of them.
     """
-    config, group, phases = job.config, worker.group, job.data.valid_phases()
-    model = StoredModel(job, worker, shard=True)
-    reducer = model.reducer
-    task_step, results = TaskStep(config, job.task, reducer, find_turn_names(config.train, job.task, reducer.model)), []
-    scorer = set_scorer(job, replace(worker, interrupted=lambda: False), reducer)
-    spans = [Span(phase, 1, 0, job.data.split(phase).steps(1)) for phase in phases]
-    feed = on_device(worker.feed(spans * len(files), reducer.share), group.device)
-    with numerics(config.train), closing(feed) as batches:
-        for file in files:
-            model.load(file)
-            evaluator = Evaluator(task_step, Meter(group), worker.show, scorer)
-            for span in spans:
-                limit = partial(_limited, job.data.split(span.phase), trained_on)
-                evaluator.run(span.phase, map(limit, _with_progress(worker, span, batches)))
+
+    def __init__(self, job: Job, worker: Worker, trained_on: int, inputs: Callable[..., Inputs] = Inputs) -> None:
+        self._data, self._worker, self._trained_on = job.data, worker, trained_on
+        self.model = StoredModel(job, worker, shard=True)
+        config, reducer = job.config, self.model.reducer
+        self.task_step = TaskStep(config, job.task, reducer, find_turn_names(config.train, job.task, reducer.model))
+        self.sets = set_scorer(job, replace(worker, interrupted=lambda: False), reducer, inputs)
+        self.spans = [Span(phase, 1, 0, job.data.split(phase).steps(1)) for phase in job.data.valid_phases()]
+
+    def open(self, spans: Sequence[Span]) -> closing[Generator[Batch, None, None]]:
+        return closing(on_device(self._worker.feed(spans, self.model.reducer.share), self._worker.group.device))
+
+    def batches(self, span: Span, stream: Iterator[Batch]) -> Iterator[Batch]:
+        split = self._data.split(span.phase)
+        for batch in take(stream, span):
+            yield batch._replace(
+                micro_batch_size=batch.micro_batch_size or split.pass_rows(batch.rows, self._trained_on)
+            )
+            if self._worker.group.rank == 0:
+                self._worker.show(Progress(f"scoring {span.phase.set or ''}".strip(), batch.step + 1, span.stop))
+
+    def scores(self, spans: Sequence[Span], stream: Iterator[Batch], meter: Meter, predict: bool) -> dict[str, float]:
+        """Of the weights in the model, by the keys of history.jsonl's `valid`."""
+        evaluator = Evaluator(self.task_step, meter, self._worker.show, self.sets)
+        for span in spans:
+            evaluator.run(span.phase, self.batches(span, stream))
+        if predict:
             evaluator.predict(VALID)
-            results.append({name.removeprefix("valid."): value for name, value in evaluator.scores(phases).items()})
+        scores = evaluator.scores([span.phase for span in spans])
+        return {name.removeprefix("valid."): value for name, value in scores.items()}
+
+
+def score(job: Job, worker: Worker, files: Sequence[Location], trained_on: int = 1) -> list[dict[str, float]]:
+    """The validation scores of each weights file. All workers call this together, and all get the result."""
+    scorer, results = StoredScorer(job, worker, trained_on), []
+    with numerics(job.config.train), scorer.open(scorer.spans * len(files)) as stream:
+        for file in files:
+            scorer.model.load(file)
+            results.append(scorer.scores(scorer.spans, stream, Meter(worker.group), predict=True))
     return results
-
-
-def _limited(split: Split, workers: int, batch: Batch) -> Batch:
-    return batch._replace(micro_batch_size=batch.micro_batch_size or split.pass_rows(batch.rows, workers))
-
-
-def _with_progress(worker: Worker, span: Span, stream: Iterator[Batch]) -> Iterator[Batch]:
-    for batch in take(stream, span):
-        yield batch
-        if worker.group.rank == 0:
-            worker.show(Progress(f"scoring {span.phase.set or ''}".strip(), batch.step + 1, span.stop))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,8 @@ class Hook:
     """For built-in hooks: `load_state_dict` gets what were DTensors unread, and reads its slices with `shard_like`."""
     variant: str | None = None
     """Names a second set of weights, which `swapped` puts in the model. It is validated and saved each epoch too."""
+    saves_as: str | None = None
+    """For built-in hooks: each saved epoch also gets a file `{N}epoch.<this>.pth`, with what `epoch_weights` gives."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a resume restores: tensors, numbers, text and None, in lists and dicts."""
@@ -58,6 +61,10 @@ class Hook:
 
     def swapped(self, run: Run) -> AbstractContextManager[None]:
         """For a hook with a `variant`: the model holds those weights inside this context."""
+        raise NotImplementedError
+
+    def epoch_weights(self, run: Run, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        """For a hook with `saves_as`: the content of its file, given the model's state dict."""
         raise NotImplementedError
 
     def before_run(self, run: Run) -> None:

@@ -1,17 +1,21 @@
 """A run's n-best averages, from its epoch files."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from raytrain.config.criterion import Criterion
 from raytrain.display import Line, Show, show_nothing
 from raytrain.errors import InputError
+from raytrain.files import Location
 from raytrain.nbest.ranking import Choice, History, choose, is_due, is_reported, no_such_score
 from raytrain.store.folder import RunFolder
 from raytrain.store.names import average_file, epoch_file
 from raytrain.store.notes import with_attributes
 from raytrain.store.repair import weights_in_checkpoints
+
+State = Mapping[str, Any]
+Refresh = Callable[[Sequence[Choice], Sequence[State]], Sequence[State]]  # gives the averages other statistics
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ def average_run(
     history: History | None = None,
     till: int | None = None,
     show: Show = show_nothing,
+    refresh: Refresh = lambda choices, states: states,
 ) -> dict[str, Average]:
     """Write each criterion's averages, by names such as `valid.loss.ave_3best`, and link the largest as `.ave.pth`.
 
@@ -52,7 +57,7 @@ def average_run(
         )
     choices = [choice for criterion in criteria for choice in choose(history, criterion, ns, show)]
     averages, largest = {}, {}
-    for choice, state in zip(choices, average_epochs(folder, choices, show), strict=True):
+    for choice, state in zip(choices, refresh(choices, average_epochs(folder, choices, show)), strict=True):
         name = largest[choice.criterion] = average_file(choice.criterion, len(choice.epochs), till)
         folder.save_weights(name, state)
         averages[name.removesuffix(".pth")] = Average(str(folder.root / name), choice.criterion, [*choice.epochs])
@@ -61,7 +66,24 @@ def average_run(
     return averages
 
 
-def average_epochs(folder: RunFolder, choices: Sequence[Choice], show: Show = show_nothing) -> list[Mapping[str, Any]]:
+def average_of(
+    folder: RunFolder, choice: Choice, show: Show = show_nothing, read: Callable[[Location], State] | None = None
+) -> State:
+    """One mean, of epochs or over their steps. `read` stands in for `read_weights`."""
+    from raytrain.nbest.step_means import window_mean
+    from raytrain.store.weights import read_weights
+
+    if choice.over_steps:
+        return window_mean(folder, choice.epochs[0], choice.epochs[-1], show, read or read_weights)
+    return average_epochs(folder, [choice], show, read)[0]
+
+
+def average_epochs(
+    folder: RunFolder,
+    choices: Sequence[Choice],
+    show: Show = show_nothing,
+    read: Callable[[Location], State] | None = None,
+) -> list[State]:
     """The mean of each choice. Every file is opened once, and before any sum, so pruning cannot pull one away."""
     from raytrain.nbest.mean import means
     from raytrain.nbest.parts import comparable
@@ -71,7 +93,7 @@ def average_epochs(folder: RunFolder, choices: Sequence[Choice], show: Show = sh
     for epoch, variant in sorted({(epoch, choice.criterion.variant) for choice in choices for epoch in choice.epochs}):
         name = epoch_file(epoch, variant)
         try:
-            states[name] = read_weights(folder.root / name)
+            states[name] = (read or read_weights)(folder.root / name)
         except InputError:
             if not (folder.root / name).exists():
                 missing.append(name)

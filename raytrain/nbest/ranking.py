@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, TypeGuard
 
@@ -17,10 +17,16 @@ History = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Choice:
-    """The epochs of one average, best first."""
+    """The mean of these epochs' weights, best first; or, `over_steps`, of the weights after each of their steps."""
 
     criterion: Criterion
     epochs: tuple[int, ...]
+    over_steps: bool = False
+    method: str = field(default="nbest", compare=False)
+
+    @property
+    def is_average(self) -> bool:
+        return self.over_steps or len(self.epochs) > 1
 
 
 def score(line: Mapping[str, Any], criterion: Criterion) -> float | None:
@@ -35,6 +41,10 @@ def rank(history: History, criterion: Criterion) -> list[int]:
     phase, stat = criterion.phase.key, criterion.stat  # looked up once: this runs over all epochs after each
     scores = {line["epoch"]: _stats(line, phase).get(stat) for line in history if line.get("saved", True)}
     return [epoch for _, epoch in sorted((sign * value, epoch) for epoch, value in scores.items() if _is_score(value))]
+
+
+def is_better(one: float | None, other: float, by: Criterion) -> bool:
+    return one is not None and math.isfinite(one) and (one < other if by.mode == "min" else one > other)
 
 
 def choose(history: History, criterion: Criterion, ns: Iterable[int], show: Show = show_nothing) -> list[Choice]:

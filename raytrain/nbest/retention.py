@@ -10,7 +10,7 @@ from raytrain.nbest.ranking import History, is_due, is_reported, rank
 from raytrain.store import atomic
 from raytrain.store.folder import RunFolder
 from raytrain.store.history import is_start_of
-from raytrain.store.names import LATEST, best_file, epoch_file, epoch_of, is_weights_file
+from raytrain.store.names import LATEST, STEP_MEAN, best_file, epoch_file, epoch_of, epochs_with, is_weights_file
 
 
 def retain(folder: RunFolder, history: History, criteria: Sequence[Criterion], config: CheckpointConfig) -> None:
@@ -92,4 +92,8 @@ def _kept(
     kept |= {name for name in present - kept if epoch_of(name) in whole}
     for criterion, epochs in ranked.items():
         kept |= {epoch_file(epoch, criterion.variant) for epoch in epochs[: max(config.nbest)]}
+    if epochs_with(STEP_MEAN, present):  # the mean over an epoch's steps needs the running means on both its sides
+        every = config.every_epochs
+        sides = {side for epoch in epochs_with("", kept) for side in (epoch, (epoch - 1) // every * every)}
+        kept |= {epoch_file(epoch, STEP_MEAN) for epoch in sides if epoch}
     return kept

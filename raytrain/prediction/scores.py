@@ -1,6 +1,6 @@
 """Scores of whole sets: `Task.measure` for each record on the workers, then `Task.score` on the main one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from copy import copy
 from functools import partial
 from typing import Any
@@ -23,33 +23,53 @@ from raytrain.prediction.samples import Sample, Samples, brief, make_sample, sam
 from raytrain.seeds import derive_seed
 from raytrain.task import Task
 
+Rows = dict[str | None, list[Any]]  # by set, what `measure` gave for each record
+
 
 class SetScorer:
     """Scores the weights that are in the model, on every validation set."""
 
     def __init__(
-        self, config: Config, task: Task, data: Data, reducer: Reducer, show: Show, interrupted: Callable[[], bool]
+        self,
+        config: Config,
+        task: Task,
+        data: Data,
+        reducer: Reducer,
+        show: Show,
+        interrupted: Callable[[], bool],
+        inputs: Callable[..., Inputs] = Inputs,
     ) -> None:
         self._seed, self._group, self._task = config.seed, reducer.group, type(task).__name__
         self._predictor = Predictor(config, task, reducer, show, interrupted)
         self._measure, self._score = find_method(task, "measure"), find_method(task, "score")
-        self._sets = {phase.set: Inputs(data.split(phase).corpora, config, task) for phase in data.valid_phases()}
+        self._sets = {phase.set: inputs(data.split(phase).corpora, config, task) for phase in data.valid_phases()}
         self._every, self._show, self._warned = config.predict.every if config.predict else 1, show, False
+        self.has_own_score = self._score is not None
 
     def __call__(self) -> tuple[dict[str, float], Samples]:
         """Scores such as `wer` for all sets together, then `clean.wer`. All workers call this together, and get the
         same. The main one also gets a few predictions of each set."""
-        rows: dict[str | None, list[Any]] = {}
+        rows, samples = self.measure(self._sets)
+        return self.scores(rows), samples
+
+    def measure(self, sets: Container[str | None]) -> tuple[Rows, Samples]:
+        """The first half of a call, for some of the sets."""
+        rows: Rows = {}
         samples: Samples = {}
         for name, inputs in self._sets.items():
-            rows[name], samples[name] = self._measured(name, inputs)
+            if name in sets:
+                rows[name], samples[name] = self._measured(name, inputs)
+        return rows, samples
+
+    def scores(self, rows: Rows) -> dict[str, float]:
+        """The second half."""
         scores = {}
         if self._group.rank == 0:
-            scores = self._scored([row for own in rows.values() for row in own])
+            scores = self.scored([row for own in rows.values() for row in own])
             refuse_set_prefixes(scores, rows, f"{self._task}.{'score' if self._score else 'measure'}")
             for name in filter(None, rows):
-                scores |= {f"{name}.{key}": value for key, value in self._scored(rows[name]).items()}
-        return self._group.from_main(scores), samples
+                scores |= {f"{name}.{key}": value for key, value in self.scored(rows[name]).items()}
+        return self._group.from_main(scores)
 
     def trial(self) -> dict[str, Any]:
         """For `raytrain check`: predict and measure each set's shortest record. Returns what the last one gave."""
@@ -104,7 +124,8 @@ class SetScorer:
             raise InputError(f'{self._task}.measure returned {describe(row)}; return a dict, such as {{"errors": 2}}')
         return plain(row) if isinstance(row, Mapping) else row
 
-    def _scored(self, rows: list[Any]) -> dict[str, float]:
+    def scored(self, rows: list[Any]) -> dict[str, float]:
+        """The scores of these rows, on this worker alone."""
         if self._score is None:
             return _means(rows)
         self._group.beats += 1

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 
 from raytrain.config.criterion import Criterion
 
@@ -15,9 +16,12 @@ LATEST = "latest.pth"
 FROZEN = "frozen_parameters.pth"
 CHECKPOINTS = "checkpoints"
 SAMPLES = "samples"
+STEP_MEAN = "step_mean"  # as in 3epoch.step_mean.pth
+SEARCH_JOURNAL = "search.partial.json"
+CANDIDATE = "search.partial.pth"
 
 _EPOCH = re.compile(r"([1-9][0-9]*)epoch(?:\.(\w+))?\.pth")
-_RANKED = re.compile(r"(train|valid(_\w+)?)\..+\.(best|ave|ave_[0-9]+best)(\.till[0-9]+epoch)?\.pth")
+_RANKED = re.compile(r"(train|valid(_\w+)?)\..+\.(best|search|ave|ave_[0-9]+best)(\.till[0-9]+epoch)?\.pth")
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|%]')
 _MAX_STEM_BYTES = 150  # of the 255 that a file's name may have; the rest is for endings and temporary names
 
@@ -32,6 +36,11 @@ def epoch_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def epochs_with(variant: str, files: Iterable[str]) -> list[int]:
+    """In order, the epochs whose file of that variant is among `files`."""
+    return sorted(epoch for name in files if (epoch := epoch_of(name)) and name == epoch_file(epoch, variant))
+
+
 def best_file(criterion: Criterion) -> str:
     return f"{_stem(criterion)}.best.pth"
 
@@ -40,6 +49,20 @@ def average_file(criterion: Criterion, n: int | None = None, till: int | None = 
     """`valid.loss.ave_3best.pth`; without `n`, the largest average; with `till`, an average of the epochs so far."""
     kind = "ave" if n is None else f"ave_{n}best"
     return f"{_stem(criterion)}.{kind}{'' if till is None else f'.till{till}epoch'}.pth"
+
+
+def window_file(first: int, last: int) -> str:
+    return f"steps.{first}to{last}epoch.pth"
+
+
+def search_file(criterion: Criterion, ending: str = "pth") -> str:
+    return f"{_stem(criterion)}.search.{ending}"
+
+
+def is_search_record(name: str) -> bool:
+    """Whether a search writes this file beside its weights, or while it is under way."""
+    is_result = name.endswith(".search.json") and is_weights_file(f"{name.removesuffix('json')}pth")
+    return is_result or name in (SEARCH_JOURNAL, CANDIDATE)
 
 
 def part_file(name: str, prefix: str) -> str:

@@ -4,6 +4,7 @@ Torch's `_metadata` has each module's version. Raytrain's own notes are:
 
     frozen    the checksum of the run's frozen parameters, which this state dict leaves out; 0 if it leaves out none
     epochs    the epoch files that it is the average of
+    steps     of a running mean: the step after which it `began`, its `count` of steps, and the model's own `types`
     sharded   true if it was written from slices, so it may be too large for one process's memory
 """
 

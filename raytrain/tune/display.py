@@ -13,7 +13,8 @@ from raytrain.config import Criterion
 from raytrain.display import Display, Event, Line, Show
 from raytrain.errors import escaped
 from raytrain.files import Location
-from raytrain.tune.results import SweepResult, TrialResult, is_better, ranked
+from raytrain.nbest.ranking import is_better
+from raytrain.tune.results import SweepResult, TrialResult, ranked
 
 if TYPE_CHECKING:
     import rich.live

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from raytrain.config import Criterion
 from raytrain.nbest.ranking import History, rank, score
-from raytrain.store.names import average_file
+from raytrain.store.names import average_file, search_file
 
 Status = Literal["waiting", "running", "finished", "stopped", "failed"]
 
@@ -25,7 +25,7 @@ class TrialResult:
     score: float | None = None
     """What `weights` scored on the validation set; with `unscored`, what the best epoch scored."""
     weights: str | None = None
-    """Its largest average under `sweep.by`, relative to the sweep's folder."""
+    """What its search found under `sweep.by`, or else its largest average, relative to the sweep's folder."""
     averaged: list[int] = field(default_factory=list)
     best_epoch: int | None = None
     best_epoch_score: float | None = None
@@ -54,13 +54,14 @@ class TrialResult:
     def with_averages(self, averages: Mapping[str, Any], by: Criterion) -> Self:
         """An average has no score from training or from a hook, so under those the best epoch's stands for it."""
         own = [average for average in averages.values() if average["criterion"] == str(by)]
+        searched = averages.get(search_file(by).removesuffix(".pth"))
         if not own:
             return self
-        largest = max(own, key=lambda average: len(average["epochs"]))
+        largest = searched or max(own, key=lambda average: len(average["epochs"]))
         unscored = by.phase.training or by.stat not in largest["scores"]
         value = self.best_epoch_score if unscored else largest["scores"][by.stat]
         finite = value if value is not None and math.isfinite(value) else None
-        weights, epochs = f"{self.trial}/{average_file(by)}", list(largest["epochs"])
+        weights, epochs = f"{self.trial}/{search_file(by) if searched else average_file(by)}", list(largest["epochs"])
         return replace(self, score=finite, weights=weights, averaged=epochs, unscored=unscored)
 
 
@@ -76,10 +77,6 @@ def ranked(trials: Iterable[TrialResult], by: Criterion) -> list[TrialResult]:
 
 def winner(trials: Iterable[TrialResult], by: Criterion) -> TrialResult | None:
     return next((trial for trial in ranked(trials, by) if trial.score is not None), None)
-
-
-def is_better(one: float | None, other: float, by: Criterion) -> bool:
-    return one is not None and math.isfinite(one) and (one < other if by.mode == "min" else one > other)
 
 
 @dataclass(frozen=True)

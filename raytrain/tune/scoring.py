@@ -16,13 +16,14 @@ from raytrain.errors import InputError
 from raytrain.loop.evaluator import score
 from raytrain.loop.job import Job
 from raytrain.nbest.mean import means
+from raytrain.nbest.ranking import is_better
 from raytrain.store import atomic
 from raytrain.store.folder import RunFolder
 from raytrain.store.weights import load_weights, save_weights
 from raytrain.task import build_task
 from raytrain.tune.base import Base, Params
 from raytrain.tune.folder import SCRATCH, soup_file
-from raytrain.tune.results import TrialResult, is_better, ranked
+from raytrain.tune.results import TrialResult, ranked
 
 State = Mapping[str, Any]
 _HERE = {"cluster.workers": 0, "cluster.device": "cpu"}

@@ -1,5 +1,6 @@
 """The GPU paths, without Ray: each needs one CUDA device."""
 
+import json
 from unittest import mock
 
 import pytest
@@ -92,6 +93,18 @@ def test_windows_read_late_and_a_counted_step_change_neither_logs_nor_bits(tmp_p
     fit(toy_config(tmp_path / "a", settings | {"train.peak_tflops": 1}))
     fit(toy_config(tmp_path / "b", settings), StepWatch(None))  # with a hook of the user's, no window is late
     assert differences(tmp_path / "a/run", outcome(tmp_path / "b/run")) == []
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_the_search_scores_averages_as_on_the_cpu(tmp_path, one_rank_nccl, strategy):
+    settings = {"train.optimizer": {"name": "sgd", "lr": 0.1}, "options.batchnorm": True, "hooks": ["step_average"]}
+    settings |= {"checkpoint": {"search": True, "keep": "all", "refresh_batchnorm": 3}}
+    fit(toy_config(tmp_path / "a", settings | {"cluster.device": DEVICE, "train.strategy": strategy}))
+    with mock.patch.object(in_process, "ProcessGroup", ProcessGroup):
+        fit(toy_config(tmp_path / "b", settings))
+    on_gpu, on_cpu = (json.loads((tmp_path / run / "run/valid.loss.search.json").read_text())["tried"] for run in "ab")
+    assert "steps" in {each["method"] for each in on_gpu}
+    assert [each["score"] for each in on_gpu] == pytest.approx([each["score"] for each in on_cpu], abs=1e-3)
 
 
 class Pooled(Task):

@@ -1,0 +1,1 @@
+"""Finding a run's best average, by scoring many on its workers."""
