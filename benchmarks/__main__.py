@@ -16,6 +16,7 @@ NAMES = (
     "step",
     "workers",
     "averaging",
+    "choosing",
     "resume",
     "launch",
     "memory",
