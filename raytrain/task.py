@@ -30,11 +30,14 @@ class Task:
     ...         return Net(**self.options)
     """
 
-    side: Side  # the corpora of `data.side` by name, for `transform`; set only if the config has some
-    statistics: Mapping[str, Any]  # with `data.statistics`: each field's `mean`, `std` and `count`
+    side: Side
+    """The corpora of `data.side` by name, for `transform`. Set only if the config has some."""
+    statistics: Mapping[str, Any]
+    """With `data.statistics`: each field's `mean`, `std` and `count`."""
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         self.options: dict[str, Any] = dict(vars(self).get("options", {}) if options is None else options)
+        """The config's `options`."""
 
     def __init_subclass__(cls, name: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -42,6 +45,7 @@ class Task:
             _registry[name] = cls
 
     def build_model(self) -> torch.nn.Module:
+        """Return a plain PyTorch model. It is called on each worker, after `torch.manual_seed(seed)`."""
         raise NotImplementedError
 
     def step(self, model: Any, batch: dict[str, Any]) -> Any:

@@ -53,10 +53,14 @@ class ScoredAverage:
 
 @dataclass(frozen=True)
 class Result:
+    """What `Trainer.fit` returns: a finished run's history and averages."""
+
     output: str
+    """The run folder."""
     history: list[dict[str, Any]]
+    """One entry for each epoch, as in `history.jsonl`."""
     averages: dict[str, ScoredAverage]
-    """By names such as `valid.loss.ave_3best`."""
+    """The averages by names such as `valid.loss.ave_3best`, each with its `path`, `epochs` and `scores`."""
     weights: str
     """The path of what the search found for the first criterion, or else of its largest average."""
 

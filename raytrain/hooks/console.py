@@ -22,8 +22,11 @@ _DETAILS = {
 
 
 class Console(LoggerHook):
-    """Verbosity 0 shows nothing; 1, progress and a line an epoch; 2, also a line a window; 3, those lines with the
-    gradient norm, times, throughput and peak memory."""
+    """Shows progress and scores on stderr.
+
+    Verbosity 0 shows nothing; 1, progress and a line an epoch; 2, also a line a window; 3, those lines with the
+    gradient norm, times, throughput and peak memory.
+    """
 
     def __init__(self, verbosity: int = 1, **window: Any) -> None:
         super().__init__(**window)

@@ -8,7 +8,10 @@ from raytrain.loop.run import Run
 
 
 class History(Hook):
-    """Writes an epoch's line after its weights, so that whoever reads the line finds them."""
+    """Writes `history.jsonl`, and the events that the report reads.
+
+    An epoch's line is written after its weights, so that whoever reads the line finds them.
+    """
 
     priority: int = Priority.VERY_LOW
     main_only = True

@@ -39,6 +39,7 @@ class Hook:
     """
 
     priority: int = Priority.NORMAL
+    """The hook's place in the order: a `Priority`, or any number from 0 to 100."""
     main_only: bool = False
     """Run on the main worker alone."""
     name: str | None = None
@@ -71,26 +72,31 @@ class Hook:
         """Each time the loop starts, resumes included."""
 
     def after_run(self, run: Run) -> None:
-        """When the loop ends without an error, interruptions included (see `run.interrupted`)."""
+        """When the loop has ended without an error and its files are written; also if `run.interrupted`."""
 
-    def before_train_epoch(self, run: Run) -> None: ...
+    def before_train_epoch(self, run: Run) -> None:
+        """Before an epoch's first step, and again when a resume enters that epoch."""
 
     def after_train_epoch(self, run: Run) -> None:
-        """`run.metrics` holds `train.*`."""
+        """After an epoch's last step. `run.metrics` holds `train.*`."""
 
-    def before_train_iter(self, run: Run) -> None: ...
+    def before_train_iter(self, run: Run) -> None:
+        """Before one optimizer step."""
 
     def after_train_iter(self, run: Run) -> None:
         """After one optimizer step, which `run.step` already counts."""
 
-    def before_val_epoch(self, run: Run) -> None: ...
+    def before_val_epoch(self, run: Run) -> None:
+        """Before validation, and again when a resume enters it."""
 
     def after_val_epoch(self, run: Run) -> None:
-        """`run.metrics` holds `valid.*` too."""
+        """After validation. `run.metrics` holds `valid.*` too."""
 
-    def before_val_iter(self, run: Run) -> None: ...
+    def before_val_iter(self, run: Run) -> None:
+        """Before one validation batch."""
 
-    def after_val_iter(self, run: Run) -> None: ...
+    def after_val_iter(self, run: Run) -> None:
+        """After one validation batch, whose result is in `run.outputs`."""
 
     def after_epoch(self, run: Run) -> None:
         """After training and any validation; `run.history` ends with this epoch."""

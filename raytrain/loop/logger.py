@@ -16,7 +16,7 @@ class LoggerHook(Hook):
 
     A window is `interval` steps, counted from each epoch's start with `by_epoch` and from the run's without.
     `ignore_last` leaves out the partial window at an epoch's end or at a stop. `reset_flag` clears `run.window` once
-    every logger has seen it.
+    every logger has seen it. By default `interval` is 50, and only `reset_flag` is off.
 
     >>> class Printer(LoggerHook):
     ...     def log(self, run, values):

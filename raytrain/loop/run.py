@@ -26,24 +26,30 @@ T = TypeVar("T")
 
 @dataclass
 class Run:
+    """What each stage of a hook is given: one worker's view of the run."""
+
     config: Config
+    """The run's resolved config."""
     task: Task
+    """This worker's instance of the task."""
     model: torch.nn.Module
-    """What `build_model` returned; never a wrapper."""
+    """What `build_model` returned; never a wrapper. Under FSDP2 its parameters are DTensors."""
     optimizers: dict[str, torch.optim.Optimizer]
     """By name, in the order of their turns. That of `train.optimizer` has the empty name."""
     schedulers: dict[str, Any]
-    """Each optimizer's, or None."""
+    """Each optimizer's scheduler or None, by the same names."""
     folder: RunFolder
+    """The run folder."""
     writer: Writer
-    """Runs writes in the background, in order with the checkpoints."""
+    """The thread that writes to the folder, in order with the checkpoints: `run.writer.submit(fn, *args)`."""
     show: Show
     """Puts a `Line` or a `Progress` on the driver's console."""
     process_group: ProcessGroup
     meter: Meter
     optimizer: torch.optim.Optimizer = field(init=False)
-    """Of several, the last."""
+    """The optimizer; of several, the last."""
     scheduler: Any = field(init=False)
+    """That optimizer's scheduler, or None."""
     cursor: Cursor = field(default_factory=Cursor)
     epoch_steps: int = 0
     """Steps in the training or validation that is under way; `epoch_step` of them are done."""
@@ -52,14 +58,18 @@ class Run:
     window: dict[str, float] = field(default_factory=dict)
     """The values that a logger was last given, unless its `reset_flag` cleared them."""
     history: list[dict[str, Any]] = field(default_factory=list)
+    """One entry for each epoch, as in `history.jsonl`."""
     batch: dict[str, Any] = field(default_factory=dict)
     """This worker's share of the current batch."""
     outputs: Outputs | None = None
     """`loss`, `stats` and `weight` of this step: in validation of this worker's whole share, and in training of its
     last micro-batch. None before the step, and where the share is empty."""
     resumed: bool = False
+    """Whether the loop began from a checkpoint."""
     interrupted: bool = False
+    """Whether the loop is ending early to be resumed, as after a signal."""
     exception: BaseException | None = None
+    """In `on_exception`: what was raised."""
     requests: set[str] = field(default_factory=set)
     """What this worker will ask for in the next vote."""
 
@@ -82,7 +92,11 @@ class Run:
 
     @property
     def phase(self) -> Phase | None:
-        """The pass under way, with its `kind`, `set` and `variant`; None between epochs."""
+        """The pass under way, or None between epochs.
+
+        It has a `kind` (`train` or `valid`), a `set` and a `variant` such as `ema`; the last two may be None. Its `key`
+        is `train`, `valid` or `valid_ema`.
+        """
         return self.cursor.under_way
 
     @property
@@ -97,18 +111,22 @@ class Run:
 
     @property
     def epoch_step(self) -> int:
+        """Steps done in the training or validation that is under way."""
         return self.cursor.position
 
     @property
     def rank(self) -> int:
+        """This worker's number, from 0."""
         return self.process_group.rank
 
     @property
     def world_size(self) -> int:
+        """The number of workers."""
         return self.process_group.world_size
 
     @property
     def is_main(self) -> bool:
+        """Whether this is the main worker, of rank 0."""
         return self.process_group.rank == 0
 
     @property
@@ -118,4 +136,5 @@ class Run:
 
     @property
     def device(self) -> torch.device:
+        """This worker's device."""
         return self.process_group.device

@@ -33,8 +33,10 @@ def on_cpu(base: Base, params: Params) -> bool:
 
 
 class NBestCallback(tune.Callback):
-    """For the trials of `trainable(config)`, stopped and restored ones too: averages each one's n best epochs under
-    every criterion and scores the averages. At the end it writes the winner's weights and config, and result.json.
+    """A Tune callback that averages and scores the n best epochs of each trial of `trainable(config)`.
+
+    It does so under every criterion, for stopped and restored trials too. At the end it writes the winner's weights
+    and config, and result.json.
 
     It finds the config in the trainable; one that is given here only says whether to make a `sweep.soup`. After
     `fit()`, `result` has the winner and the leaderboard, or is None if no trial gave a model.

@@ -14,22 +14,28 @@ Status = Literal["waiting", "running", "finished", "stopped", "failed"]
 
 @dataclass(frozen=True)
 class TrialResult:
-    """An entry of result.json's `trials`. It can be read by attribute or, like that entry, by key."""
+    """One trial of a sweep, as in result.json's `trials`. It can be read by attribute or by key."""
 
     trial: str
     """The name of its run folder."""
     params: dict[str, Any]
-    """Under PBT, those that it had last."""
+    """Its values of the space's keys; under PBT, those that it had last."""
     status: Status = "waiting"
+    """`waiting`, `running`, `finished`, `stopped` (by the scheduler) or `failed`."""
     epochs: int = 0
+    """How many epochs it has trained."""
     score: float | None = None
     """What `weights` scored on the validation set; with `unscored`, what the best epoch scored."""
     weights: str | None = None
     """What its search found under `sweep.by`, or else its largest average, relative to the sweep's folder."""
     averaged: list[int] = field(default_factory=list)
+    """The epochs in `weights`."""
     best_epoch: int | None = None
+    """Its best single epoch under `sweep.by`."""
     best_epoch_score: float | None = None
+    """That epoch's score."""
     error: str | None = None
+    """Why it failed."""
     copies: list[dict[str, Any]] = field(default_factory=list)
     """PBT: after each `epoch`, the line of descent went from `trial` to the next, which trained with `params`."""
     unscored: bool = False
@@ -81,10 +87,16 @@ def winner(trials: Iterable[TrialResult], by: Criterion) -> TrialResult | None:
 
 @dataclass(frozen=True)
 class SweepResult:
+    """What `sweep` returns: every trial, and the winner."""
+
     output: str
+    """The sweep's folder."""
     by: Criterion
+    """The criterion that compared the trials."""
     trials: Sequence[TrialResult]
+    """Every trial, failed ones included."""
     best: TrialResult
+    """The winner."""
     weights: str
     """The path of the sweep's copy of the winner's average."""
     config: str
