@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from raytrain.cli import main
+import raytrain.tune
+from raytrain.cli import COMMANDS, main
 
 ROOT = Path(__file__).parents[1]
 
@@ -84,7 +85,7 @@ def test_the_readme_ends_with_an_average(tmp_path, monkeypatch, ray_env):
     assert list(tmp_path.rglob("*.ave.pth"))
 
 
-@pytest.mark.parametrize("pattern", ["README.md", "docs/*.md", "examples/*/README.md"])
+@pytest.mark.parametrize("pattern", ["README.md", "docs/*.md", "examples/README.md", "examples/*/README.md"])
 def test_links_lead_to_files(pattern):
     links = [
         page.parent / target
@@ -92,3 +93,11 @@ def test_links_lead_to_files(pattern):
         for target in re.findall(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)", page.read_text(encoding="utf-8"))
     ]
     assert [str(link) for link in links if not link.exists()] == []
+
+
+def test_the_references_name_every_public_name_and_command():
+    """`raytrain.hooks` is listed whole by the site's build."""
+    entries = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert {*raytrain.__all__, *raytrain.tune.__all__} - set(entries) == set()
+    rows = re.findall(r"^\| `(\w+)", (ROOT / "docs/commands.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert set(COMMANDS) - set(rows) == set()
