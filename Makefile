@@ -5,7 +5,7 @@ DEVICE ?= gpu
 BIN := .venv/bin
 export RAY_USAGE_STATS_ENABLED := 0
 
-.PHONY: install demo digits test test-slow lint bench gpu-check
+.PHONY: install demo digits test test-slow lint docs bench gpu-check
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build
 
 # Installs nothing, so that it needs no network. Without .venv it uses the Python that is there.
 gpu-check:
