@@ -74,6 +74,7 @@ nav:
       - Clusters: docs/clusters.md
   - Results:
       - Averaging: docs/averaging.md
+      - Finding the best average: docs/search.md
       - Prediction: docs/prediction.md
       - The report: docs/report.md
       - Export: docs/export.md

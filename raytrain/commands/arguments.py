@@ -20,7 +20,7 @@ Overrides = Annotated[
 ]
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Prefix = Annotated[str | None, typer.Option(metavar="MODULE", help="Only this part of the model, such as gen.")]
-Weights = Annotated[str | None, typer.Option(metavar="FILE", help="Default: the first criterion's average.")]
+Weights = Annotated[str | None, typer.Option(metavar="FILE", help="Default: the weights that the run ended with.")]
 TaskClass = Annotated[str | None, typer.Option(metavar="FILE:CLASS", help="The task, if its file has moved.")]
 
 

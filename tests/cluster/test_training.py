@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -75,14 +76,17 @@ def test_a_retry_that_falls_back_from_a_damaged_checkpoint_says_so_once(tmp_path
 
 
 def test_lengths_sides_statistics_optimizers_and_set_scores_survive_ray_and_a_kill_to_the_bit(tmp_path):
-    unbroken = Trainer(whole_job_config(tmp_path / "here"), show=Events()).fit()
-    config = whole_job_config(tmp_path / "ray", {"cluster.workers": 2})
+    search = {"checkpoint.search.report_on": "other", "hooks": ["step_average"]}
+    unbroken = Trainer(whole_job_config(tmp_path / "here", search), show=Events()).fit()
+    config = whole_job_config(tmp_path / "ray", search | {"cluster.workers": 2})
     result = Trainer(config, [AtStep(11, 1, "die once", tmp_path / "flag")], show=Events()).fit()
     assert restarts(config) == ["worker 1 was lost"]
     assert result.history == unbroken.history
     assert same_bits(weights(result.weights), weights(unbroken.weights))
-    (scores,), (expected,) = ([each.scores for each in run.averages.values()] for run in (result, unbroken))
-    assert scores == expected and {"wer", "clean.wer", "other.wer", "clean.loss"} <= scores.keys()
+    found, expected = (Path(run.output, "valid.clean.wer.search.json").read_text() for run in (result, unbroken))
+    assert found == expected
+    (mean, scores), expected = ([each.scores for each in run.averages.values()] for run in (result, unbroken))
+    assert [mean, scores] == expected and {"wer", "clean.wer", "other.wer", "clean.loss"} <= scores.keys()
 
     (tmp_path / "ray" / "train.parquet").unlink()
     assert evaluate(result.output, overrides=["cluster.workers=2"]) == scores

@@ -1,3 +1,4 @@
+import json
 import os
 import shlex
 import shutil
@@ -48,7 +49,7 @@ def test_a_place_that_is_no_local_folder_is_refused(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.ray
-def test_a_wheel_installed_away_from_the_checkout_runs_init_and_train(tmp_path, ray_env):
+def test_a_wheel_installed_away_from_the_checkout_runs_from_init_to_report(tmp_path, ray_env):
     source, work, python = tmp_path / "source", tmp_path / "work", tmp_path / "venv/bin/python"
     shutil.copytree(ROOT / "raytrain", source / "raytrain", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -72,7 +73,14 @@ def test_a_wheel_installed_away_from_the_checkout_runs_init_and_train(tmp_path, 
     assert run(python, "-c", "import raytrain; print(raytrain.__path__[0])") == str(packages / "raytrain")
     assert (packages / "raytrain/py.typed").exists()
 
-    run(python.with_name("raytrain"), "init", "demo")
-    summary = run(python.with_name("raytrain"), "train", "demo/config.yaml", "-o", "train.epochs=3")
+    raytrain, folder, here = python.with_name("raytrain"), "demo/exp/sounds", ("-o", "cluster.workers=0")
+    run(raytrain, "init", "demo")
+    summary = run(raytrain, "train", "demo/config.yaml", "-o", "train.epochs=3")
     assert Path(summary.rpartition("weights: ")[2]).is_file()
-    assert "<svg" in (work / "demo/exp/sounds/report.html").read_text()
+    best = run(raytrain, "average", folder, "--search", *here)
+    predicted = run(
+        raytrain, "predict", folder, "--weights", best, "--data", "demo/data/valid.csv", "--out", "p", *here
+    )
+    labels = [json.loads(line)["label"] for line in Path(predicted).read_text().splitlines()]
+    assert len(set(labels)) > 1 and set(labels) <= {"hum", "beeps", "siren", "chirps"}
+    assert "<svg" in Path(run(raytrain, "report", folder)).read_text()

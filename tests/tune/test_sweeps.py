@@ -227,11 +227,12 @@ def test_a_sweep_whose_trials_are_all_refused_is_wrong_input(tmp_path):
 
 @pytest.mark.slow
 def test_pbt_runs_on_an_object_store(tmp_path, s3):
-    config = sweep_config(tmp_path, {"output": str(s3 / "sweep"), "train.epochs": 2})
+    config = sweep_config(tmp_path, {"output": str(s3 / "sweep"), "train.epochs": 2, "checkpoint.search": True})
     result = sweep(config, {LR: {"grid": [3e-2, 1e-7]}}, scheduler="pbt", concurrency=1, show=show_nothing)
 
     epochs = {(line["trial"], line["epoch"]): line for line in diary(tmp_path)}
     assert epochs["trial_002", 2]["before"] == epochs["trial_001", 1]["after"]
+    assert result.best.weights.endswith("/valid.loss.search.pth")
     assert evaluate(result.output)["loss"] == pytest.approx(result.best.score)
 
 

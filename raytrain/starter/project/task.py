@@ -46,6 +46,8 @@ class Sounds(Task):
         if training:
             # Random numbers come from `rng`, so that a resumed run draws the same ones.
             speech = speech * rng.uniform(0.7, 1.3)
+        if "label" not in chunk:  # new recordings, for `raytrain predict`
+            return {"speech": speech}
         return {"speech": speech, "label": self.options["labels"].index(chunk["label"])}
 
     def step(self, model: nn.Module, batch: dict[str, Any]) -> Any:
@@ -55,3 +57,8 @@ class Sounds(Task):
         accuracy = (logits.argmax(1) == batch["label"]).float().mean()
         # Each stat is logged as train.<name> and valid.<name>, and can rank the epochs: valid.acc:max.
         return loss, {"acc": accuracy}
+
+    def predict(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
+        """For `raytrain predict`: a value for each recording of the batch, which is whole here, and padded."""
+        rows = zip(batch["speech"], batch["speech_lengths"], strict=True)
+        return {"label": [self.options["labels"][model(row[None, :length]).argmax()] for row, length in rows]}
