@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, field_va
 
 from raytrain.config.criterion import CriterionText
 from raytrain.config.section import Count, OneOrMany, Positive, Role, Section, matching
+from raytrain.config.steps import StepRange
 
 DEFAULT_EPOCHS = 10
 MAX_OPTIMIZERS = 64
@@ -91,6 +92,8 @@ class TrainConfig(Section):
     """Epochs to train. Default: 10, or as many as `steps` needs."""
     steps: Annotated[Positive | None, Role.FREE] = None
     """End after this many optimizer steps, also in the middle of an epoch."""
+    skip_steps: Annotated[list[StepRange], OneOrMany] = []
+    """Steps whose batches are passed over, such as `1200-1300`. A resume may change those that lie ahead."""
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     """The optimizer, unless the task builds one."""
     optimizers: Annotated[dict[OptimizerName, NamedOptimizerConfig], Field(max_length=MAX_OPTIMIZERS)] = {}

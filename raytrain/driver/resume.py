@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.config import Config
 from raytrain.config.section import Role, all_keys
+from raytrain.config.steps import StepSet, range_text
 from raytrain.errors import InputError
 from raytrain.files import Location
 from raytrain.optim.build_scheduler import length_key
@@ -49,7 +50,13 @@ def check_resume(old: Config, new: Config, about: Mapping[str, Any], task: Task,
     for section, scheduler in old.train.schedulers.items():
         for values in (before, now) if (key := length_key(scheduler)) else ():  # a longer run may name a new length
             values.pop(f"{section}.{key}", None)
+    was, behind = (_skipped_up_to(values.pop("train.skip_steps"), about["step"]) for values in (before, now))
     changes = differences(before, now)
+    if was != behind:
+        changes.append(
+            f"train.skip_steps: up to step {about['step']}, where the run stands, was {was}, is {behind}; only later "
+            "steps may change, unless --from-epoch goes back before these"
+        )
     fingerprints = data.fingerprints()
     for name in {**about["data"], **fingerprints}:
         if about["data"].get(name) != fingerprints.get(name):
@@ -67,6 +74,10 @@ def check_resume(old: Config, new: Config, about: Mapping[str, Any], task: Task,
             "choose another output, or add --overwrite to delete this run.",
         )
     _check_length(new, about, task)
+
+
+def _skipped_up_to(ranges: list[str], step: int) -> str:
+    return f"[{', '.join(range_text(*ends) for ends in StepSet(ranges).ranges(1, step))}]"
 
 
 def _check_length(new: Config, about: Mapping[str, Any], task: Task) -> None:

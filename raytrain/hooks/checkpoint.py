@@ -26,6 +26,9 @@ class Checkpoint(Hook):
         ):
             run.save()
 
+    def after_skipped_iter(self, run: Run) -> None:
+        Checkpoint.after_train_iter(self, run)  # a subclass's may look at the batch
+
     def after_epoch(self, run: Run) -> None:
         if run.epoch % run.config.checkpoint.every_epochs == 0:
             run.save()

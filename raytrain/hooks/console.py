@@ -43,6 +43,9 @@ class Console(LoggerHook):
         if self._progress_is_due(run):
             run.show(Progress(_epoch(run), run.epoch_step, run.epoch_steps, self._note))
 
+    def after_skipped_iter(self, run: Run) -> None:
+        Console.after_train_iter(self, run)  # a subclass's may look at the batch
+
     def after_val_iter(self, run: Run) -> None:
         if self._progress_is_due(run):
             named = f" {run.phase.set}" if run.phase and run.phase.set else ""

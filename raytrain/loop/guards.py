@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from raytrain.config.steps import StepSet
 from raytrain.display import Line, show_nothing
 from raytrain.errors import InputError, RunError
 from raytrain.loop.cursor import Cursor, is_last
@@ -11,12 +12,13 @@ from raytrain.nbest.ranking import check_criteria, is_due
 from raytrain.phase import Phase
 
 
-def check_skipped(run: Run, scale_is_settling: bool) -> None:
-    if run.metrics["skipped"] < max(run.epoch_step, 1):
+def check_skipped(run: Run, passed_over: StepSet, scale_is_settling: bool) -> None:
+    taken = sum(last - first + 1 for first, last in passed_over.gaps(run.step - run.epoch_step + 1, run.step))
+    if run.metrics["skipped"] < max(taken, 1):
         return
     if not scale_is_settling or is_last(run.config.train, run.epoch, run.step):
         raise RunError(
-            f"the gradient was not finite in any of the {run.epoch_step} steps of epoch {run.epoch}, so all were "
+            f"the gradient was not finite in any of the {taken} steps of epoch {run.epoch}, so all were "
             "skipped; look for NaN or inf in the data and the loss, or lower train.optimizer.lr"
         )
     if run.is_main:

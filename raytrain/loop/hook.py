@@ -86,6 +86,9 @@ class Hook:
     def after_train_iter(self, run: Run) -> None:
         """After one optimizer step, which `run.step` already counts."""
 
+    def after_skipped_iter(self, run: Run) -> None:
+        """In place of those two stages, for a step of `train.skip_steps`. It has no batch and changes no weight."""
+
     def before_val_epoch(self, run: Run) -> None:
         """Before validation, and again when a resume enters it."""
 

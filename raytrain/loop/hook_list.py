@@ -94,6 +94,16 @@ class HookList:
         if self._due:
             self._begin_next_windows()
 
+    def after_skipped_iter(self) -> None:
+        """That stage. Windows end where they would have, and one without a step that was trained on is not logged."""
+        run = self._run
+        self.log_late_windows()
+        self._due = [name for name, logger in self._loggers.items() if logger.is_due(run)]
+        if self._due:
+            run.meter.sync()
+        self.call_seeded("after_skipped_iter")
+        self._log_due_windows()
+
     def log_late_windows(self) -> None:
         """Those that were cut off at an earlier step, as of that step. All workers call this together."""
         if self._late is None:
@@ -112,8 +122,11 @@ class HookList:
         """After a step that a stop has made the epoch's last, which was not known when the loggers were asked."""
         self._due = [name for name, logger in self._loggers.items() if not (logger.ignore_last or name in self._due)]
         self._run.meter.sync()
+        self._log_due_windows()
+
+    def _log_due_windows(self) -> None:
         for name in self._due:
-            if name in self.named:
+            if name in self.named and self._run.meter.since(f"log {name}").total("rows"):
                 self._log_window(name, self._run)
         self._begin_next_windows()
 

@@ -36,7 +36,7 @@ class Loader:
         self._coming: deque[Span] = deque()
 
     def read(self, cursor: Cursor, stop: int) -> Iterator[Batch]:
-        """The batches from the cursor up to step `stop` of its phase."""
+        """The batches from the cursor up to step `stop` of its phase, or up to a step that is passed over."""
         if cursor.position >= stop:
             return
         spans = self._timetable.spans(cursor)

@@ -18,6 +18,7 @@ from raytrain.loop.hook_list import HookList, HookStates
 from raytrain.loop.job import Job, Worker
 from raytrain.loop.loader import Loader
 from raytrain.loop.run import Run
+from raytrain.loop.skipping import training_batches
 from raytrain.loop.timetable import Timetable
 from raytrain.loop.votes import Votes
 from raytrain.metrics.joining import join_outputs
@@ -187,18 +188,11 @@ class Loop:
         self.update.begin_epoch()
         self.throughput.begin(cursor.epoch, cursor.position, run.epoch_steps)
         asked = perf_counter()
-        for batch in () if cursor.stopping else self.loader.read(cursor, run.epoch_steps):
-            arrived, run.batch, run.outputs = perf_counter(), batch.fields, None
-            hooks.call_seeded("before_train_iter")
-            with self.throughput.step():
-                meter.add_scores("train", *self.update.step(batch, cursor.step))
-            if self.update.turn_norms:
-                meter.add_scores("grad_norm", self.update.turn_norms)
-            cursor.step += 1
-            cursor.position += 1
-            run.outputs, done = join_outputs(self.task_step.outputs), perf_counter()
-            meter.add_timing(batch.rows, arrived - asked, done - asked)
-            hooks.after_train_iter()
+        for batch in training_batches(run, self.loader, self.timetable.skipped):
+            if batch is None:
+                self.pass_over()
+            else:
+                self.train_step(batch, asked)
             self.votes.after_step()
             if cursor.stopping:
                 hooks.log_partial_windows()
@@ -211,10 +205,34 @@ class Loop:
             asked = perf_counter()
         meter.sync()
         run.metrics = training_values(meter.since("epoch"), run.optimizers, run.device)
-        check_skipped(run, self.update.scale_is_settling)
+        check_skipped(run, self.timetable.skipped, self.update.scale_is_settling)
         self.reducer.buffers.follow_main(run.process_group, statistics=True)
         hooks.call_seeded("after_train_epoch")
         self.votes.take()
+
+    def train_step(self, batch: Batch, asked: float) -> None:
+        run, cursor, hooks, meter = self.run, self.run.cursor, self.hooks, self.run.meter
+        arrived, run.batch, run.outputs = perf_counter(), batch.fields, None
+        hooks.call_seeded("before_train_iter")
+        with self.throughput.step():
+            meter.add_scores("train", *self.update.step(batch, cursor.step))
+        if self.update.turn_norms:
+            meter.add_scores("grad_norm", self.update.turn_norms)
+        cursor.step += 1
+        cursor.position += 1
+        run.outputs, done = join_outputs(self.task_step.outputs), perf_counter()
+        meter.add_timing(batch.rows, arrived - asked, done - asked)
+        hooks.after_train_iter()
+
+    def pass_over(self) -> None:
+        """A step of `train.skip_steps`."""
+        run = self.run
+        run.batch, run.outputs = {}, None
+        self.throughput.pass_over()
+        self.update.pass_over(run.step)
+        run.cursor.step += 1
+        run.cursor.position += 1
+        self.hooks.after_skipped_iter()
 
     def begin_validation(self) -> None:
         self.enter(self.timetable.valid_phases[0])

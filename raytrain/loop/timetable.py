@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count
 from math import inf
 
+from raytrain.config.steps import StepSet
 from raytrain.config.train import TrainConfig
 from raytrain.data.feed import Span
 from raytrain.data.split import Data
@@ -18,6 +19,7 @@ MAX_COUNTED_EPOCHS = 1_000_000
 class Timetable:
     def __init__(self, train: TrainConfig, data: Data, variants: Iterable[str]) -> None:
         self._train, self._data = train, data
+        self.skipped = StepSet(train.skip_steps)
         self.validation = {
             variant: [replace(phase, variant=variant) for phase in data.valid_phases()] for variant in (None, *variants)
         }
@@ -60,7 +62,9 @@ class Timetable:
                 due = self.valid_phases[self.valid_phases.index(phase) :]
             else:
                 if not stopping and position < (stop := self.epoch_steps(epoch, step - position)):
-                    yield Span(TRAIN, epoch, position, stop)
+                    before = step - position
+                    for first, last in self.skipped.gaps(step + 1, before + stop):
+                        yield Span(TRAIN, epoch, first - 1 - before, last - before)
                     step += stop - position
                 due = self.valid_phases if self.validates(epoch, step, stopping) else []
             for each in due:

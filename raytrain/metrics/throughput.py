@@ -45,6 +45,11 @@ class Throughput:
             self._add(seconds, samples)
         return _NOT_COUNTING
 
+    def pass_over(self) -> None:
+        """In place of `step`, for one that is not taken."""
+        self._may_count = False
+        next(self._sizes, None)
+
     def state_dict(self) -> float | None:
         return self._flops_per_sample
 

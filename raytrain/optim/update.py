@@ -115,6 +115,13 @@ class Update:
         scores = [each for some, _ in taken.values() for each in some]
         return scores, sum(norm * norm for _, norm in taken.values()) ** 0.5
 
+    def pass_over(self, step: int) -> None:
+        """In place of `step`: only the schedules move. No state is carried across the gap."""
+        self._task_step.carry.clear()
+        for each in self._optimizers:
+            if each.is_due(step):
+                each.schedule.end_step()
+
     def _assignment(self) -> list[int]:
         """Changes when the parameters must be shared out again."""
         held = [len(group["params"]) for optimizer in self._named.values() for group in optimizer.param_groups]

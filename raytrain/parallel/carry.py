@@ -34,6 +34,10 @@ class Carry:
             goes_on = batch.step and (chunk := self._data.chunking(training)) and chunk.sequential
             self._found, self._left = self._left if goes_on else {}, {}
 
+    def clear(self) -> None:
+        """The next batch finds an empty dict, as an epoch's first does."""
+        self._left = {}
+
     def call(self, step: Callable[[dict[str, Any]], T], fields: dict[str, Any], slots: range) -> T:
         """`step` of a micro-batch's fields and its carry. Each optimizer's turn finds the same, and may add to it."""
         if not self._in_use:
