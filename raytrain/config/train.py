@@ -104,6 +104,8 @@ class TrainConfig(Section):
     """Validate every this many epochs, and after the last."""
     clip_norm: Annotated[float, Field(gt=0)] | None = None
     """Clip the gradient to this 2-norm."""
+    spike_factor: Annotated[Annotated[float, Field(ge=1)] | None, Role.FREE] = 6.0
+    """Name the records of a step whose loss is this many spreads above that of the steps before. Null: of none."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """`bf16` and `fp16` run the forward pass under autocast; `fp16` also scales the loss."""
     compile: bool | dict[str, Any] = False

@@ -17,6 +17,7 @@ from raytrain.loop.hook import Leave
 from raytrain.loop.hook_list import HookList, HookStates
 from raytrain.loop.job import Job, Worker
 from raytrain.loop.loader import Loader
+from raytrain.loop.odd_steps import OddSteps
 from raytrain.loop.run import Run
 from raytrain.loop.skipping import training_batches
 from raytrain.loop.timetable import Timetable
@@ -90,6 +91,7 @@ class Loop:
         self.hooks = HookList(job.hooks, run)
         self.votes = Votes(run, worker.interrupted, may_lag=self.hooks.all_built_in)
         self.throughput = Throughput(config, job.data.split(TRAIN), group, meter)
+        self.odd_steps = meter.watcher = OddSteps(run, job.data.split(TRAIN), self.task_step.turn_names)
         self.evaluator = Evaluator(self.task_step, meter, worker.show, set_scorer(job, worker, reducer))
         self.hook_states = HookStates(self.hooks, group)
         saver = Saver(folder, writer, group)
@@ -101,6 +103,7 @@ class Loop:
             "frozen": Frozen(model),
             "meter": meter,
             "throughput": self.throughput,
+            "odd_steps": self.odd_steps,
             "set_scores": Attribute(self.evaluator, "set_scores"),
             "metrics": Attribute(run, "metrics"),
             "history": HistoryPart(run),
@@ -214,6 +217,7 @@ class Loop:
         run, cursor, hooks, meter = self.run, self.run.cursor, self.hooks, self.run.meter
         arrived, run.batch, run.outputs = perf_counter(), batch.fields, None
         hooks.call_seeded("before_train_iter")
+        self.odd_steps.begin_step()
         with self.throughput.step():
             meter.add_scores("train", *self.update.step(batch, cursor.step))
         if self.update.turn_norms:

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -29,6 +29,14 @@ def scores_of(outputs: Outputs) -> Scores:
     return values, outputs.weight
 
 
+class StepWatcher(Protocol):
+    """Sees each training step's own values, when the meter reads them."""
+
+    def read(self, steps: Sequence[tuple[Sequence[Scores], float]]) -> None: ...
+
+    def sync(self) -> None: ...
+
+
 class Meter:
     """Totals since the run began, over all workers. A window runs from a named mark to the last `sync`."""
 
@@ -41,6 +49,7 @@ class Meter:
         self._timings: list[tuple[float, float, float]] = []
         self._work: list[tuple[float, float]] = []
         self._cut: Any = None
+        self.watcher: StepWatcher | None = None
 
     def add_scores(self, phase: str, scores: Sequence[Scores], grad_norm: Scalar | None = None) -> None:
         """One step's scores. They are left out, and the step counted as skipped, if `grad_norm` is not finite."""
@@ -64,6 +73,8 @@ class Meter:
         self._fetch()
         self._totals = self._totals + self._team.sum(self._unsent)
         self._unsent = Totals()
+        if self.watcher:
+            self.watcher.sync()
 
     def cut(self) -> None:
         """Set aside the steps so far for `sync_to_cut`, and have the device send their values meanwhile."""
@@ -109,7 +120,10 @@ class Meter:
 
     def _fetch(self) -> None:
         with self._as_step_time():
-            norms = _to_floats([1.0 if norm is None else norm for _, _, norm in self._pending])
+            norms = to_floats([1.0 if norm is None else norm for _, _, norm in self._pending])
+        if self.watcher:
+            steps = zip(self._pending, norms, strict=True)
+            self.watcher.read([(scores, norm) for (phase, scores, _), norm in steps if phase == "train"])
         columns: dict[tuple[str, str], tuple[list[Scalar], list[Scalar]]] = defaultdict(lambda: ([], []))
         for (phase, scores, _), norm in zip(self._pending, norms, strict=True):
             for values, weight in scores if math.isfinite(norm) else ():
@@ -118,7 +132,7 @@ class Meter:
                     column[0].append(value)
                     column[1].append(weight)
         for (phase, name), (numbers, weights) in columns.items():
-            self._unsent.add(f"{phase}.{name}", _to_floats(numbers), _to_floats(weights))
+            self._unsent.add(f"{phase}.{name}", to_floats(numbers), to_floats(weights))
         if self._team.rank == 0:  # the same on every worker, and counted once
             measured = [norm for (_, _, given), norm in zip(self._pending, norms, strict=True) if given is not None]
             finite = [norm for norm in measured if math.isfinite(norm)]
@@ -134,7 +148,7 @@ class Meter:
         self._pending.clear()
 
 
-def _to_floats(values: list[Any]) -> list[float]:
+def to_floats(values: list[Any]) -> list[float]:
     return _fetching(values)()
 
 
