@@ -15,6 +15,12 @@ def train(
     accept_changes: Annotated[
         bool, typer.Option("--accept-changes", help="Resume although the config or the data has changed.")
     ] = False,
+    from_epoch: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="Go back to an epoch that checkpoint.full_every kept. Later files are set aside."
+        ),
+    ] = None,
 ) -> str:
     """Train, or resume, then average the n best epochs."""
     loaded, action = load_config(config, override)
@@ -29,4 +35,5 @@ def train(
     with started_early(loaded.cluster, loaded.output):
         from raytrain.driver.fit import Trainer
 
-        return Trainer(loaded, overwrite=overwrite, accept_changes=accept_changes).fit().summary()
+        trainer = Trainer(loaded, overwrite=overwrite, accept_changes=accept_changes, from_epoch=from_epoch)
+        return trainer.fit().summary()

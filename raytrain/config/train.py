@@ -217,6 +217,8 @@ class CheckpointConfig(Section):
     """Also save a checkpoint every this many steps."""
     every_seconds: Annotated[PositiveFloat | None, Role.FREE] = 600.0
     """Also save a checkpoint when this many seconds have passed since the last."""
+    full_every: Annotated[Positive | None, Role.FREE] = None
+    """Save every such epoch and keep its whole state, so that `raytrain train --from-epoch` can go back to it."""
     trainable_only: bool = False
     """Epochs, averages and checkpoints leave out the parameters that were never trainable, which are stored once."""
 

@@ -24,8 +24,9 @@ from raytrain.driver.finish import average_and_score
 from raytrain.driver.other_data import sample_rates
 from raytrain.driver.raw_manifests import as_it_began
 from raytrain.driver.result import Result
-from raytrain.driver.resume import check_folder, check_resume
+from raytrain.driver.resume import check_folder, check_from_epoch, check_resume
 from raytrain.driver.search import search_criteria
+from raytrain.driver.starting_point import starting_point
 from raytrain.errors import InputError, Interrupted, RunError
 from raytrain.hooks.assembly import assemble_hooks
 from raytrain.loop.cursor import Cursor
@@ -39,7 +40,7 @@ from raytrain.reporting import report_at_end
 from raytrain.store.checkpoints import Checkpoint
 from raytrain.store.folder import RunFolder
 from raytrain.store.names import CONFIG
-from raytrain.store.repair import is_whole, repair
+from raytrain.store.repair import is_whole
 from raytrain.task import build_task
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -52,7 +53,8 @@ class Trainer:
     """Trains the run in `config.output`, or goes on with it.
 
     `overwrite` deletes a run that is there already. `accept_changes` goes on with one whose config or data have
-    changed. `show` takes what would go to stderr.
+    changed. `from_epoch` first goes back to an epoch that `checkpoint.full_every` kept. `show` takes what would go
+    to stderr.
 
     >>> Trainer(Config.load("digits.yaml"), hooks=[StopWhenGood()]).fit().weights
     '/home/me/exp/digits/valid.loss.ave.pth'
@@ -65,13 +67,16 @@ class Trainer:
         *,
         overwrite: bool = False,
         accept_changes: bool = False,
+        from_epoch: int | None = None,
         show: Show | None = None,
     ) -> None:
+        check_from_epoch(from_epoch, overwrite)
         self.config = Config.of(config)
         self.task = build_task(self.config)
         self.hooks = [hooks] if isinstance(hooks, Hook) else list(hooks)
         self.folder = RunFolder(self.config.output)
         self._overwrite, self._accept_changes, self._show = overwrite, accept_changes, show
+        self._from_epoch = from_epoch
         assemble_hooks(self.config, self.hooks)
         if self.config.predict is not None and self.config.data.valid:
             check_methods(self.task)
@@ -111,27 +116,25 @@ class Trainer:
     def _admit(self, cluster: Cluster, show: Show) -> _OpenRun:
         """Index the data, and decide what becomes of a run that is there. A refusal leaves that run as it was."""
         config, folder = self.config, self.folder
-        damage: list[Event] = []
-        checkpoint = None if self._overwrite else folder.newest_checkpoint(damage.append)
-        for line in damage:
-            show(line)
-        if checkpoint is not None:
-            config = self.config = as_it_began(config, folder.read_config())
+        start = None if self._overwrite else starting_point(folder, self._from_epoch, show)
+        if start is not None:
+            config = self.config = as_it_began(config, start.config)
         on_ray = config.cluster.workers != 0
         wanted = config.data.cache or (folder.root / "cache" if on_ray and cluster.spans_machines() else None)
         parallel_map = cluster.map if on_ray else serial_map
-        resume_statistics(self.task, config.data.statistics, folder.root if checkpoint else None)
+        resume_statistics(self.task, config.data.statistics, folder.root if start else None)
         data = load_data(config, self.task, cache=cache_folder(wanted), parallel_map=parallel_map, show=show)
         if self._overwrite:  # only now that the new run is known to have its data
             folder.clear()
             self._overwrite = False
-        run = _OpenRun(config, folder, cluster, data, show, checkpoint, damage)
-        if checkpoint is not None and self._accept_changes:
+        if start is None:
+            return _OpenRun(config, folder, cluster, data, show, None, [])
+        if not self._accept_changes:
+            check_resume(Config.from_dict(start.config), config, start.checkpoint.about, self.task, data)
+        run = _OpenRun(config, folder, cluster, data, show, start.take(folder, show), start.damage)
+        run.went_back, self._from_epoch = self._from_epoch is not None, None
+        if self._accept_changes:
             run.record_progress()  # a finished run's averages are those of its old config
-        elif checkpoint is not None:
-            check_resume(Config.from_dict(folder.read_config()), config, checkpoint.about, self.task, data)
-        if checkpoint is not None:
-            repair(folder, checkpoint, show)
         return run
 
     @contextmanager
@@ -155,7 +158,7 @@ class Trainer:
 
     def _train(self, run: _OpenRun, interrupted: Callable[[], bool] | None, stopping: ExitStack) -> bool:
         """After a signal, its handlers pass to `stopping`: a second Ctrl-C exits at once until the run is closed."""
-        if run.is_trained:
+        if run.is_trained and not run.went_back:  # else the hooks have yet to cut their logs back
             return True
         run.announce()
         job = Job(self.config, self.task, assemble_hooks(self.config, self.hooks), run.data)
@@ -210,6 +213,7 @@ class _OpenRun:
         damage: list[Event],
     ) -> None:
         self.damage = damage  # what has been said about checkpoints that were passed over
+        self.went_back = False
         self.cluster, self.data, self.show, self.checkpoint = cluster, data, show, checkpoint
         self._config, self._folder = config, folder
         self._found = folder.checkpoints.names()
@@ -238,7 +242,8 @@ class _OpenRun:
 
     def interruption(self, signum: int) -> Interrupted:
         saved = f"saved at step {self.checkpoint.about['step']}" if self.checkpoint else "before the first step"
-        return Interrupted(f"interrupted, {saved}; to resume, run the same command again (without --overwrite)", signum)
+        flag = "--from-epoch" if self.went_back else "--overwrite"
+        return Interrupted(f"interrupted, {saved}; to resume, run the same command again (without {flag})", signum)
 
     def record_progress(self) -> None:
         self.record("trained" if self.is_trained else "interrupted")

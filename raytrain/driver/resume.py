@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Iterator, Mapping
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from raytrain.config import Config
@@ -36,6 +37,13 @@ def check_folder(folder: RunFolder, config: Config, overwrite: bool) -> None:
                 f"train.init: {init.path} belongs to the run that --overwrite would delete; copy it elsewhere, or "
                 "choose another output"
             )
+
+
+def check_from_epoch(epoch: object, overwrite: bool) -> None:
+    if epoch is not None and (isinstance(epoch, bool) or not isinstance(epoch, Integral) or int(epoch) < 1):
+        raise InputError(f"from_epoch must be an epoch's number, from 1, not {epoch!r}")
+    if epoch is not None and overwrite:
+        raise InputError("--overwrite would delete the epoch that --from-epoch goes back to; give one of them")
 
 
 def _resolved(location: Location) -> Location:

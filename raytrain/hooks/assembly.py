@@ -11,6 +11,7 @@ from raytrain.config.train import HookConfig
 from raytrain.errors import InputError, suggest
 from raytrain.hooks.checkpoint import Checkpoint
 from raytrain.hooks.console import Console
+from raytrain.hooks.full_state import KeepFullStates
 from raytrain.hooks.history import History
 from raytrain.loop.hook import Hook, Priority
 from raytrain.loop.hook_list import STAGES
@@ -45,6 +46,8 @@ def assemble_hooks(config: Config, given: Iterable[Hook] = ()) -> list[Hook]:
     for criterion in config.criteria:
         if criterion.variant not in ("", *variants):
             raise InputError(f"checkpoint.best: {criterion} needs the hook that makes '{criterion.variant}' weights")
+    if config.checkpoint.full_every:
+        hooks.append(KeepFullStates(config.checkpoint.full_every))
     return [*hooks, *(kind() for kind in DEFAULTS if not any(isinstance(hook, kind) for hook in hooks))]
 
 

@@ -51,6 +51,22 @@ def copy(source: Location, target: Location) -> None:
         write_atomic(target, lambda file: shutil.copyfileobj(reader, file, BLOCK_BYTES))
 
 
+def duplicate(source: Location, target: Location) -> None:
+    """`copy`, for a file that is replaced and never changed in place. On a disk it is a hard link, or the same link."""
+    if source.is_local:
+        temporary = _temporary_beside(target)
+        with suppress(OSError):
+            _make_folder(target.parent)
+            if os.path.islink(source.path) and "/" not in os.readlink(source.path):
+                os.symlink(os.readlink(source.path), temporary.path)
+            else:
+                os.link(os.path.realpath(source.path), temporary.path)
+            _replace(temporary, target)
+            remove(temporary)  # a rename leaves both names if they are the same file already
+            return
+    copy(source, target)
+
+
 def move(source: Location, target: Location) -> None:
     if source.is_local:
         with storage_errors(target), suppress(FileNotFoundError):

@@ -14,6 +14,7 @@ from raytrain.display import Line, Show
 from raytrain.errors import InputError, RunError
 from raytrain.files import Location
 from raytrain.store import atomic
+from raytrain.store.names import FULL, GOING_BACK
 from raytrain.store.records import to_json
 
 FORMAT = 2  # the newest. A checkpoint with no sharded tensor is of format 1, so that earlier releases read it
@@ -210,9 +211,15 @@ class Checkpoints:
                 return True
         return False
 
-    def clear(self) -> None:
+    def remove_all(self) -> None:
+        """But for the whole states of earlier epochs."""
         for name in reversed(self._folders()):
             self._remove(name)
+
+    def clear(self) -> None:
+        for name in (GOING_BACK, FULL):
+            atomic.remove(self.location / name)
+        self.remove_all()
         if not self.location.names():
             atomic.remove(self.location)
 

@@ -22,7 +22,7 @@ from raytrain.text import decode_text
 WHICH_FOLDER = "give the folder that the config's output names"  # the cure for a folder that is not a run
 # The first line of a run's config.yaml. A user's own folder may well hold a config.yaml too.
 _HEADING = "# The resolved config of a raytrain run."
-_IGNORED = ("cache", "logs", ".DS_Store", "lost+found")
+_IGNORED = ("cache", "logs", names.SET_ASIDE, ".DS_Store", "lost+found")
 _appending = threading.Lock()
 
 
