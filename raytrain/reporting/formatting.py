@@ -3,7 +3,9 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import Any
 
 import jinja2
@@ -38,6 +40,19 @@ def number(value: Any) -> str:
     if type(value) is int:
         return f"{value:,}"
     return f"{value:.5g}" if isinstance(value, float) and not math.isnan(value) else "NaN"
+
+
+def epoch_list(epochs: Sequence[int]) -> str:
+    """`3, 5-9, 12`, of sorted epochs."""
+    runs = [[epoch for _, epoch in run] for _, run in groupby(enumerate(epochs), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def verdict(change: float | None, mode: str) -> str:
+    """What a change means for a score that should be at its `min` or `max`."""
+    if not change:
+        return "" if change is None else "same"
+    return "better" if (change < 0) == (mode == "min") else "worse"
 
 
 def setting(value: Any) -> str:

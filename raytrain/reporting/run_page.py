@@ -11,8 +11,10 @@ from raytrain.nbest.ranking import History, judged_by, rank
 from raytrain.nbest.settings import stored_settings
 from raytrain.reporting.charts import COLOURS, Chart, Series
 from raytrain.reporting.curves import MAX_CHARTS, Averaged, curves, score_names, split_set
-from raytrain.reporting.formatting import finite, render
+from raytrain.reporting.formatting import finite, render, verdict
+from raytrain.reporting.odd_steps import MAX_SHOWN, odd_steps
 from raytrain.reporting.samples import players, read_samples
+from raytrain.reporting.search import MAX_ROWS, read_searches
 from raytrain.reporting.timeline import epoch_events, starts_and_stops, time_spent
 from raytrain.store.folder import RunFolder
 
@@ -42,6 +44,7 @@ def run_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
     set_rows = _set_rows(sets, models, history)
     starts = [event for event in events if event.get("kind") == "start"]
     saved_step = result.get("steps") or 0  # may lie inside an epoch that the history does not have yet
+    searches, unreadable_searches = read_searches(folder)
     return render(
         "run",
         name=folder.root.name,
@@ -59,6 +62,12 @@ def run_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
         model_stats=list(
             dict.fromkeys(stat for model in models for stat in model.scores if not split_set(stat, sets)[0])
         ),
+        searches=searches,
+        unreadable_searches=unreadable_searches,
+        max_tried=MAX_ROWS,
+        odd_steps=odd_steps(events),
+        max_odd_steps=MAX_SHOWN,
+        once="--from-epoch" if any(event.get("kind") == "went_back" for event in events) else "--overwrite",
         set_rows=set_rows,
         set_stats=list(dict.fromkeys(stat for _, _, scores in set_rows for stat in scores)),
         samples=samples,
@@ -112,11 +121,7 @@ def _average_rows(averages: Mapping[str, Any]) -> list[AverageRow]:
         models[best] = AverageRow(best, [entry["best_epoch"]], entry["best_scores"])
         own, single = (finite(entry[key].get(judge.stat)) for key in ("scores", "best_scores"))
         change = None if own is None or single is None else own - single
-        models[name] = AverageRow(name, entry["epochs"], entry["scores"], judge.stat, change, _verdict(change, judge))
+        models[name] = AverageRow(
+            name, entry["epochs"], entry["scores"], judge.stat, change, verdict(change, judge.mode)
+        )
     return list(models.values())
-
-
-def _verdict(change: float | None, judge: Criterion) -> str:
-    if not change:
-        return "" if change is None else "same"
-    return "better" if (change < 0) == (judge.mode == "min") else "worse"

@@ -23,14 +23,19 @@ class TimeSpent:
         return sum(self.parts.values())
 
 
-def epoch_events(events: Events) -> dict[int, Mapping[str, Any]]:
-    """Each epoch's event. A start from an earlier checkpoint undoes the epochs after it, which are then repeated."""
-    epochs: dict[int, Mapping[str, Any]] = {}
+def not_undone(events: Events, kind: str) -> list[Mapping[str, Any]]:
+    """The events of one kind. A start from an earlier checkpoint undoes those after it, whose steps are taken again."""
+    kept: list[Mapping[str, Any]] = []
     for event in events:
-        if event.get("kind") == "start":
-            epochs = {epoch: each for epoch, each in epochs.items() if _amount(each, "step") <= _amount(event, "step")}
-        elif event.get("kind") == "epoch" and type(event.get("epoch")) is int:
-            epochs[event["epoch"]] = event
+        if event.get("kind") in ("start", "went_back"):
+            kept = [each for each in kept if _amount(each, "step") <= _amount(event, "step")]
+        elif event.get("kind") == kind:
+            kept.append(event)
+    return kept
+
+
+def epoch_events(events: Events) -> dict[int, Mapping[str, Any]]:
+    epochs = {event["epoch"]: event for event in not_undone(events, "epoch") if type(event.get("epoch")) is int}
     return dict(sorted(epochs.items()))
 
 
@@ -48,7 +53,10 @@ def time_spent(events: Events) -> TimeSpent:
     }
     kept_ids = set(map(id, kept))
     if undone := [event for event in events if event.get("kind") == "epoch" and id(event) not in kept_ids]:
-        parts["Epochs lost to restarts"] = sum(_amount(event, "seconds") for event in undone)
+        went_back = any(event.get("kind") == "went_back" for event in events)
+        parts["Epochs that were undone" if went_back else "Epochs lost to restarts"] = sum(
+            _amount(event, "seconds") for event in undone
+        )
     training = whole - valid - save
     audio, mfu = _per_second(kept, "audio_seconds"), _per_second(kept, "peak_seconds")
     return TimeSpent(parts, rows / training if training > 0 else None, audio and audio / 3600, mfu)
@@ -70,6 +78,8 @@ def starts_and_stops(events: Events) -> list[tuple[float, str]]:
             text = f"{verb} on {workers} worker{'s' * (workers != 1)}"
         elif kind == "restart":
             text = f"Restarting: {event.get('reason', 'a worker was lost')}"
+        elif kind == "went_back":
+            text = f"Went back to epoch {event.get('epoch')}; the run as it was is in {event.get('aside')}"
         elif kind == "interrupted":
             text = f"Interrupted at step {step:,}"
         elif kind == "failed":

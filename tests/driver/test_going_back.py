@@ -16,7 +16,6 @@ from raytrain.store.folder import RunFolder
 from raytrain.store.full_states import FullStates
 from raytrain.store.going_back import finish_going_back, go_back
 from tests.kills import KillAt, Killed, train
-from tests.runs import ScriptedRun
 from tests.toy import Recorder, final_weights, fit, same_bits, toy_config
 
 SETTINGS = {
@@ -171,13 +170,3 @@ def test_overwrite_deletes_the_whole_states(run):
     fit(config_of(run, train__epochs=1), overwrite=True)
     with pytest.raises(InputError, match=r"no other has one, which checkpoint\.full_every keeps"):
         fit(config_of(run), from_epoch=2)
-
-
-def test_going_back_on_s3(s3):
-    run = ScriptedRun(s3, nbest=[1]).epochs(loss=[2])
-    (states := FullStates(run.folder)).keep_if_due(1, every=1)
-    assert run.epochs(loss=[1]).epoch_files() == ["2"]
-    go_back(run.folder, states.verified(1), show_nothing)
-    run.resume()
-    assert (run.epoch_files(), run.weight("valid.loss.best.pth"), len(run.history)) == (["1"], 1, 1)
-    assert (run.weight("set_aside/1/2epoch.pth"), len(RunFolder(s3 / "set_aside/1").read_history())) == (2, 2)

@@ -13,6 +13,8 @@ from raytrain import InputError, RunError, Trainer, average
 from raytrain.display import show_nothing
 from raytrain.store import atomic, lock, upload
 from raytrain.store.folder import RunFolder
+from raytrain.store.full_states import FullStates
+from raytrain.store.going_back import go_back
 from raytrain.store.repair import is_whole
 from tests.kills import train_with_kills
 from tests.runs import ScriptedRun
@@ -143,3 +145,13 @@ print(-send(6) + send(150))
     assert not is_whole(s3 / "big")
     RunFolder(s3).save_weights("a.pth", {"w": torch.ones(2)})
     assert (is_whole(s3 / "a.pth"), is_whole(s3 / "absent.pth")) == (True, False)
+
+
+def test_going_back_to_a_whole_state(s3):
+    run = ScriptedRun(s3, nbest=[1]).epochs(loss=[2])
+    (states := FullStates(run.folder)).keep_if_due(1, every=1)
+    assert run.epochs(loss=[1]).epoch_files() == ["2"]
+    go_back(run.folder, states.verified(1), show_nothing)
+    run.resume()
+    assert (run.epoch_files(), run.weight("valid.loss.best.pth"), len(run.history)) == (["1"], 1, 1)
+    assert (run.weight("set_aside/1/2epoch.pth"), len(RunFolder(s3 / "set_aside/1").read_history())) == (2, 2)
