@@ -18,6 +18,7 @@ from raytrain.reporting.formatting import masked
 COLOURS = ("#2f7ed8", "#e8730c", "#1a9e77", "#b15bc9", "#d6455d", "#a68a0d")
 FAINT = "#8b95a3"
 _INK = "#010203"  # stands for the page's text colour, which follows the reader's light or dark theme
+DENSE = 200  # points; beyond this, thick lines run together
 _MAX_DOTS = 40
 _MAX_CATEGORIES = 12
 _STYLE: Any = {
@@ -46,6 +47,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     "dots": {"linestyle": "", "marker": "o", "markersize": 5, "alpha": 0.75, "markeredgewidth": 0},
     "rings": {"linestyle": "", "marker": "o", "markersize": 9, "markerfacecolor": "none", "markeredgewidth": 1.2},
 }
+_WHEN_DENSE: dict[str, dict[str, Any]] = {"line": {"linewidth": 0.8, "markersize": 2}, "rings": {"markersize": 5}}
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,10 @@ class Chart:
         width, height = (13.6, 3.6) if self.wide else (4.4, 2.4)
         figure = Figure(figsize=(width, height))
         axes = figure.add_axes((0.6 / width, 0.28 / height, 1 - 0.75 / width, 1 - 0.36 / height))
+        dense = any(len(each.points) > DENSE for each in self.series)
         for at, each in enumerate(self.series):
             xs, ys = [x for x, _ in each.points], [math.nan if y is None else y for _, y in each.points]
-            # A point with no neighbour has no line, and shows only as a dot.
-            dotted = (
-                len(xs) == 1 or None in dict(each.points).values() or (each.kind == "line" and len(xs) <= _MAX_DOTS)
-            )
-            style = {"marker": "o" if dotted else "", **_KINDS[each.kind]}
-            axes.plot(xs, ys, color=each.colour, gid=f"series-{at}", **style)
+            axes.plot(xs, ys, color=each.colour, gid=f"series-{at}", **_style(each, dense))
         places = {x for each in self.series for x, _ in each.points}
         for axis, log, set_scale in (
             (axes.xaxis, self.log_x, axes.set_xscale),
@@ -133,6 +131,16 @@ class Chart:
         svg = document[document.index("<svg") :].replace(f"fill: {_INK}", "fill: currentColor")
         svg = re.sub(r' xmlns(:\w+)?="[^"]*"', "", svg, count=2)
         return Markup(re.sub(r'<g id="(?:series-(\d+)|[^"]*)">', group, svg))
+
+
+def _style(series: Series, dense: bool) -> dict[str, Any]:
+    style = _KINDS[series.kind] | (_WHEN_DENSE.get(series.kind, {}) if dense else {})
+    if "marker" in style or (series.kind == "line" and len(series.points) <= _MAX_DOTS):
+        return {"marker": "o", **style}
+    # A point with no neighbour has no line, and shows only as a dot.
+    drawn = [False, *(y is not None for _, y in series.points), False]
+    alone = [at for at in range(len(series.points)) if drawn[at : at + 3] == [False, True, False]]
+    return style | ({"marker": "o", "markevery": alone} if alone else {})
 
 
 def spans_ratio(values: Sequence[float], ratio: float) -> bool:

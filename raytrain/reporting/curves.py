@@ -6,7 +6,7 @@ from typing import Any
 
 from raytrain.config import Criterion
 from raytrain.nbest.ranking import History
-from raytrain.reporting.charts import COLOURS, Chart, Series
+from raytrain.reporting.charts import COLOURS, DENSE, Chart, Series
 from raytrain.reporting.formatting import finite
 
 MAX_CHARTS = 12  # a task may report a score for each of a thousand classes; the table has them all
@@ -58,7 +58,8 @@ def curves(history: History, marks: Sequence[Averaged], sets: Sequence[str] = ()
         if mark := ranking.get(stat, marks[0] if marks else None):
             key = mark.criterion.stat if stat in ranking else stat
             added = _marks(series.get((mark.criterion.phase.key, key)), mark, key, len(marks) > 1)
-        charts.append(Chart(stat, [*series.values(), *added]))
+        wide = len(history) > DENSE and (stat == "loss" or stat in ranking)
+        charts.append(Chart(stat, [*series.values(), *added], wide=wide))
     return charts
 
 
@@ -69,7 +70,8 @@ def _marks(ranked: Series | None, mark: Averaged, stat: str, name_criterion: boo
     label = f"{len(mark.epochs)} best so far" if mark.scores is None else "averaged"
     if name_criterion:
         label += f" by {mark.criterion.name}"
-    added = [Series(label, [point for point in ranked.points if point[0] in mark.epochs], ranked.colour, "rings")]
+    colour = COLOURS[3] if len(ranked.points) > DENSE else ranked.colour  # there they would be lost in their curve
+    added = [Series(label, [point for point in ranked.points if point[0] in mark.epochs], colour, "rings")]
     if (level := finite((mark.scores or {}).get(stat))) is not None:
         ends = [(ranked.points[0][0], level), (ranked.points[-1][0], level)]
         added.append(Series("their average", ends, COLOURS[3], "dashed"))

@@ -1,5 +1,6 @@
 """The page of one run, made from the files in its folder. It imports nothing of the user's task."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -17,6 +18,8 @@ from raytrain.reporting.samples import players, read_samples
 from raytrain.reporting.search import MAX_ROWS, read_searches
 from raytrain.reporting.timeline import epoch_events, starts_and_stops, time_spent
 from raytrain.store.folder import RunFolder
+
+MAX_CELLS = 30_000  # of the table of epochs; a browser is slow to lay out more
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ def run_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
         weights=result.get("weights"),
         history=history,
         score_names=names,
+        table_every=max(1, math.ceil(len(history) * len(names) / MAX_CELLS)),
         uncharted=max(0, len({split_set(stat, sets)[1] for _, stat in names}) - MAX_CHARTS),
         charts=charts,
         models=models,

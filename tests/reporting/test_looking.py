@@ -88,3 +88,10 @@ def test_odd_steps_name_their_records_as_text_unless_they_were_undone(folder):
     page = Page(folder.root)
     assert page.row("3")[:2] == ["1", "loss is nan"] and f"a {HOSTILE} and 2 more" in page.text and page.is_inert()
     assert "15" not in [row[0] for row in page.rows] and "Went back to epoch 1" in page.text
+
+
+def test_the_page_of_a_thousand_epochs_stays_small(tmp_path):
+    losses = [None if epoch in (500, 502) else 1 / epoch for epoch in range(1, 1001)]
+    page = Page(scripted_run(tmp_path, losses, **{f"class{at}": 0.5 for at in range(60)}).root)
+    assert len(page.source) < 600_000 and page.series[:2] == [["train", 0], ["valid", 1]]  # only epoch 501 is a dot
+    assert "One epoch in 3" in page.text and page.row("1000")[0] == "10000"
