@@ -70,7 +70,7 @@ class OddSteps:
             columns = [_means([sums[name] for sums in everyone]) for name in self._names]
             for place, norm, *losses in zip(places, norms, *columns, strict=True):
                 if problem := self._judge(norm, losses):
-                    self._name(*place, problem)
+                    self._name(problem, *place)
 
     def state_dict(self) -> dict[str, Any]:
         recent = {name: losses.arguments() for name, losses in self._recent.items()}
@@ -92,7 +92,7 @@ class OddSteps:
         # fp16 finds its loss scale by letting gradients overflow, which is no fault of their records.
         return problem if math.isfinite(norm) or self._scaled else "the gradient is not finite"
 
-    def _name(self, step: int, epoch: int, position: int, problem: str) -> None:
+    def _name(self, problem: str, step: int, epoch: int, position: int) -> None:
         run, latest = self._run, step + MAX_AT_ONCE * STEPS_APART
         if self._named_until + STEPS_APART > latest:
             return

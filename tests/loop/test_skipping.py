@@ -47,7 +47,7 @@ def test_the_weights_are_a_plain_loops_that_leaves_those_batches_out(tmp_path):
     assert [(line["step"], bool(line["train"])) for line in result.history] == [(8, True), (16, False), (24, True)]
 
 
-def test_kills_and_other_workers_change_nothing(tmp_path):
+def test_kills_and_other_workers_change_nothing(tmp_path, monkeypatch):
     settings = {
         "train.skip_steps": SKIPPED,
         "train.exact": True,
@@ -57,6 +57,9 @@ def test_kills_and_other_workers_change_nothing(tmp_path):
         "hooks": ["ema", {"name": "jsonl", "interval": 2}],
     }
     fit(toy_config(tmp_path / "whole", settings))
+    monkeypatch.setattr("raytrain.loop.hook_list.QUEUEING_DEVICES", ("cpu",))  # windows are logged late, as on a GPU
+    fit(toy_config(tmp_path / "late", settings))
+    assert outcome(tmp_path / "late/run") == outcome(tmp_path / "whole/run")
     train_with_kills(config := toy_config(tmp_path / "killed", settings), [6, 18])
     fit(config)
     assert outcome(tmp_path / "killed/run") == outcome(tmp_path / "whole/run")
