@@ -70,6 +70,7 @@ nav:
       - Several optimizers: docs/optimizers.md
       - Hooks: docs/hooks.md
       - Resuming: docs/resume.md
+      - Looking into a run: docs/debugging.md
       - Sweeps: docs/sweeps.md
       - Clusters: docs/clusters.md
   - Results:

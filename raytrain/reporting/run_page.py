@@ -33,6 +33,8 @@ class AverageRow:
     """The score in which an average is compared with the best single epoch."""
     change: float | None = None
     verdict: str = ""
+    steps: list[int] | None = None
+    """The first and the last, of a mean over steps."""
 
 
 def run_page(folder: RunFolder, result: Mapping[str, Any]) -> str:
@@ -108,7 +110,8 @@ def _set_rows(sets: list[str], models: list[AverageRow], history: History) -> li
 
 
 def _largest_averages(averages: Mapping[str, Any]) -> list[Averaged]:
-    largest = {entry["criterion"]: entry for entry in sorted(averages.values(), key=lambda each: len(each["epochs"]))}
+    of_n_best = [entry for name, entry in averages.items() if not name.endswith(".search")]
+    largest = {entry["criterion"]: entry for entry in sorted(of_n_best, key=lambda each: len(each["epochs"]))}
     return [Averaged(Criterion.parse(text), entry["epochs"], entry["scores"]) for text, entry in largest.items()]
 
 
@@ -126,6 +129,6 @@ def _average_rows(averages: Mapping[str, Any]) -> list[AverageRow]:
         own, single = (finite(entry[key].get(judge.stat)) for key in ("scores", "best_scores"))
         change = None if own is None or single is None else own - single
         models[name] = AverageRow(
-            name, entry["epochs"], entry["scores"], judge.stat, change, verdict(change, judge.mode)
+            name, entry["epochs"], entry["scores"], judge.stat, change, verdict(change, judge.mode), entry.get("steps")
         )
     return list(models.values())

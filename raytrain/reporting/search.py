@@ -39,7 +39,8 @@ class Comparison:
     score: float | None
     best_epoch_score: float | None
     gain: float | None
-    interval: tuple[float | None, float | None]
+    interval: list[float]  # empty if there is none
+    why_no_interval: str
     beyond_noise: bool
     over: str
     count: int
@@ -54,6 +55,7 @@ class Search:
     verdict: str
     tried: list[Candidate]  # best first
     untried: int
+    complete: bool  # else it ran out of evaluations
     comparison: Comparison | None
     chart: Chart
 
@@ -83,6 +85,7 @@ def _search(name: str, found: Mapping[str, Any]) -> Search:
         verdict(None if chosen.score is None or single.score is None else chosen.score - single.score, judge.mode),
         sorted(tried, key=lambda each: math.inf if each.score is None else sign * each.score),
         int(found.get("untried") or 0),
+        bool(found.get("complete", True)),
         _comparison(found["comparison"]) if found.get("comparison") else None,
         _chart(judge.name, tried, chosen, single),
     )
@@ -98,14 +101,15 @@ def _candidate(entry: Mapping[str, Any]) -> Candidate:
 
 
 def _comparison(entry: Mapping[str, Any]) -> Comparison:
-    low, high = map(finite, entry["interval"] or (None, None))
+    ends = [end for end in map(finite, entry["interval"] or ()) if end is not None]
     return Comparison(
         str(entry["key"]),
         bool(entry["held_out"]),
         finite(entry["score"]),
         finite(entry["best_epoch_score"]),
         finite(entry["gain"]),
-        (low, high),
+        ends if len(ends) == 2 else [],
+        str(entry.get("why_no_interval") or ""),
         bool(entry["beyond_noise"]),
         str(entry["over"]),
         int(entry["count"]),

@@ -21,9 +21,9 @@ from raytrain.store.records import to_json
 from raytrain.store.repair import is_whole
 
 _JOURNAL = f"{names.CHECKPOINTS}/{names.GOING_BACK}"
-_OF_AN_EPOCH = re.compile(r"([1-9][0-9]*)epoch\..+|(?:train|valid).+\.till([1-9][0-9]*)epoch\..+")
+_OF_AN_EPOCH = re.compile(r"(?:(?:train|valid).+\.till|steps\.[0-9]+to)?([1-9][0-9]*)epoch\..+")  # or of those up to it
 _BY_A_CRITERION = re.compile(r"(?:train|valid(?:_\w+)?)\..+\.[\w-]+\.\w+")  # such as valid.loss.search.json
-_OF_THE_END = (names.RESULT, names.REPORT)
+_OF_THE_END = (names.RESULT, names.REPORT, names.SEARCH_JOURNAL, names.CANDIDATE)
 _OF_ALL_EPOCHS = (names.CONFIG, names.HISTORY, names.EVENTS, names.STATISTICS, names.FROZEN)
 
 
@@ -116,7 +116,7 @@ def _restore(folder: RunFolder, state: FullState) -> None:
 def _is_later(name: str, epoch: int) -> bool:
     """Whether this file of the run's root was made from anything after `epoch`, or may have been."""
     if match := _OF_AN_EPOCH.fullmatch(name):
-        return int(match[1] or match[2]) > epoch
+        return int(match[1]) > epoch
     return name in _OF_THE_END or name.startswith("latest.") or _BY_A_CRITERION.fullmatch(name) is not None
 
 

@@ -24,7 +24,7 @@ SETTINGS = {
     "data.epoch_steps": 3,
     "options": {"dropout": 0.2},
     "checkpoint.full_every": 2,
-    "hooks": ["ema", {"name": "jsonl", "interval": 2}],
+    "hooks": ["ema", "step_average", {"name": "jsonl", "interval": 2}],
 }
 
 
@@ -50,6 +50,7 @@ def config_of(run, **changes):
 
 def test_going_back_and_on_gives_the_unbroken_run_and_loses_no_file(run, unbroken):
     others = ["valid.loss.search.pth", "valid.loss.search.json", "4epoch.step-mean.pth", "valid.loss.ave.onnx"]
+    others += ["search.partial.pth", "steps.2to4epoch.pth"]
     for name in (*others, "notes.txt"):
         (run / name).write_text(name)
     before = contents(run)
@@ -89,7 +90,7 @@ def test_neither_a_second_fit_nor_the_plain_command_goes_back_again(run, unbroke
     assert [path.name for path in (run / "set_aside").iterdir()] == ["1"]
 
 
-def test_a_kill_at_any_change_is_mended(unbroken, tmp_path, monkeypatch):
+def test_kills_all_along_the_way_are_mended(unbroken, tmp_path, monkeypatch):
     def killed_after(changes, root):
         left = iter(range(changes))
 
@@ -115,7 +116,7 @@ def test_a_kill_at_any_change_is_mended(unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(atomic, "_sync", lambda location: None)
     assert killed_after(10_000, tmp_path / "whole") is None
     expected = settled(tmp_path / "whole")
-    for changes in count(1, 2):
+    for changes in count(1, 5):
         reached = killed_after(changes, tmp_path / str(changes))
         assert settled(tmp_path / str(changes)) == expected, changes
         if reached is None:

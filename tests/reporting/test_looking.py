@@ -67,6 +67,7 @@ def test_a_search_is_shown_with_its_tries_best_first(folder):
     ("comparison", "said"),
     [
         (None, "not tested against noise"),
+        (COMPARISON | {"interval": None, "beyond_noise": None, "why_no_interval": "too few"}, "may be noise: too few"),
         (COMPARISON | {"beyond_noise": False, "interval": [-0.01, 0.03]}, "within noise"),
         (COMPARISON | {"gain": -0.01, "interval": [-0.02, -0.002], "key": HOSTILE}, "worse than the best epoch"),
     ],
