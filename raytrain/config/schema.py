@@ -43,11 +43,15 @@ class Config(Section):
     seed: Annotated[Count, Field(le=2**64 - 1)] = 0
     """Decides the starting weights, the order of the data and every random draw."""
     data: DataConfig
+    """The records, and how they become batches."""
     train: TrainConfig = Field(default_factory=TrainConfig)
+    """How long the model trains, and with which optimizer, precision and strategy."""
     predict: PredictConfig | None = None
     """Present, even as `{}`: validation also predicts for whole records, and scores each set."""
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    """What is saved, and which epochs are averaged."""
     cluster: Annotated[ClusterConfig, Role.FREE] = Field(default_factory=ClusterConfig)
+    """The workers and their devices."""
     hooks: Annotated[list[HookConfig], OneOrMany] = []
     """Hooks beside the default ones."""
     report: Annotated[bool, Role.FREE] = True
