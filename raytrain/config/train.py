@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from raytrain.config.criterion import CriterionText
 from raytrain.config.section import Count, OneOrMany, Positive, Role, Section, matching
@@ -195,7 +204,12 @@ class SearchConfig(Section):
 
 
 def _switched(value: Any) -> Any:
-    return {} if value is True else None if value is False else value
+    if not isinstance(value, str | int):
+        return value
+    try:
+        return {} if TypeAdapter(bool).validate_python(value) else None
+    except ValidationError:
+        raise ValueError(f"should be true, false, or keys such as {{evaluations: 50}}, not {value!r}") from None
 
 
 class CheckpointConfig(Section):

@@ -194,7 +194,8 @@ def test_batchnorm_is_measured_as_torchs_swa_does(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"data.valid": None}, "data.valid names none"),
+        ({"checkpoint.search": 50}, "should be true, false, or keys such as"),
+        ({"checkpoint.search": "yes", "data.valid": None}, "data.valid names none"),
         ({"checkpoint.best": "train.loss:min"}, "no score from training"),
         ({"checkpoint.search.report_on": "tset"}, "no set 'tset'.*test"),
         ({"checkpoint.search.report_on": "test"}, "must choose nothing.*valid.dev.loss:min"),
