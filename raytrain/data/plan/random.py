@@ -4,6 +4,8 @@ Stored runs resume through these functions, so their results must never change. 
 only, and none of NumPy's generators, whose streams may differ between releases.
 """
 
+from typing import Any
+
 import numpy as np
 
 _SLAB = 1 << 15  # values hashed at a time: they stay in the cache, and the temporaries stay small
@@ -53,22 +55,23 @@ def random_order(key: int, counters: np.ndarray) -> np.ndarray:
     return stable_order(bits)
 
 
-def permuted(keys: np.ndarray, places: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def permuted(keys: np.ndarray, places: np.ndarray, sizes: np.ndarray, which: Any = ...) -> np.ndarray:
     """Where each of `places` goes in the permutation of range(size) that its key names, without building that.
 
     A swap-or-not shuffle: each round pairs x with (pivot - x) mod size, and a coin that both share swaps them or not.
-    That leaves a few values in place, so a last round swaps every pair.
+    That leaves a few values in place, so a last round swaps every pair. Where many places share a permutation, `keys`
+    and `sizes` may hold it once, and `which` says for each row of `places` which row of theirs it has.
     """
+    own_sizes = sizes[which]
+
+    def partners_of(places: np.ndarray, bits: np.ndarray) -> np.ndarray:
+        pivots = ((bits >> np.uint64(33)).view(np.int64) * sizes) >> 31
+        partners = pivots[which] - places
+        partners += own_sizes & (partners >> 63)
+        return partners
+
     for turn in range(_ROUNDS):
-        bits = hashed(turn, keys)
-        partners = _partners(bits, places, sizes)
-        coins = hashed(bits, np.maximum(places, partners)).view(np.int64) < 0
-        places = places + (partners - places) * coins
-    return _partners(hashed(_ROUNDS, keys), places, sizes)
-
-
-def _partners(bits: np.ndarray, places: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    pivots = ((bits >> np.uint64(33)).view(np.int64) * sizes) >> 31
-    partners = pivots - places
-    partners += sizes * (partners < 0)
-    return partners
+        partners = partners_of(places, bits := hashed(turn, keys))
+        coins = hashed(bits[which], np.maximum(places, partners)).view(np.int64) >> 63
+        places = places + ((partners - places) & coins)
+    return partners_of(places, hashed(_ROUNDS, keys))

@@ -96,10 +96,14 @@ class StripPlan:
         sizes = np.minimum(steps - first, window)
         if rules.chunking is None:
             return (first + permuted(keys, turn - first, sizes)) * rows + slots
-        keys = hashed(keys, np.broadcast_to(slots, (len(bucket), len(slots))))
+        # The steps of a window share their permutations.
+        _, once, which = np.unique(
+            (first * len(buckets.steps) + bucket).ravel(), return_index=True, return_inverse=True
+        )
+        keys = hashed(keys[once], np.broadcast_to(slots, (len(once), len(slots))))
         band_start = turn - turn % band
         strips = band_start * rows + slots * np.minimum(steps - band_start, band)
-        places = strips + (first - band_start) + permuted(keys, turn - first, sizes)
+        places = strips + (first - band_start) + permuted(keys, turn - first, sizes[once], which)
         # The strips begin anywhere on the line, or the chunks left over would always be the end of a record.
         return (places + (chunks * (self._round.key("rotation") % 2**20) >> 20)) % chunks
 
