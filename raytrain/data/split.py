@@ -1,5 +1,6 @@
 """The training or validation data of a run: its corpora, its plan and the task's transform."""
 
+from bisect import bisect_right
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -35,6 +36,7 @@ from raytrain.phase import TRAIN, VALID, Phase
 from raytrain.task import Task, overrides
 
 BLOCK_BYTES = 8 << 20  # for blocks that stay in this process: fewer cost less, and larger would leave the cache
+MAPPED_BLOCK_BYTES = 2 << 20  # reading mapped shards is only copying, which is quickest into what is in the cache
 _BLOCK_ROWS = 1 << 14
 _TRANSFORMED_BLOCK_ROWS = 512  # a transform takes time that bytes do not show, and a block's first step waits for all
 _SAMPLED_STEPS = 1024
@@ -57,6 +59,7 @@ class Split:
         if task is not None and overrides(task, "transform"):
             self._transform = Transform(task, self.layout, training, config.train.exact)
         self._fetched = any(part.is_fetched() for part in corpora.parts)
+        self._mapped = all(part.is_mapped() for part in corpora.parts)
         weighted = self.rules.weights or (self.rules.temperature and not self.rules.temperature_column)
         self.layout.refuse_unusable(self.epochs.catalog, each_corpus=bool(weighted))
         self.batching.refuse_too_large(self.epochs.catalog)
@@ -89,8 +92,9 @@ class Split:
     def measured(self, epoch: int, start: int, stop: int) -> Iterator[Steps]:
         return (measure(self.layout, chunks) for chunks in self.epochs.chunks(epoch, start, stop))
 
-    def blocks(self, span: Span, share: Share, block_bytes: int = BLOCK_BYTES) -> Iterator[Block]:
+    def blocks(self, span: Span, share: Share, block_bytes: int | None = None) -> Iterator[Block]:
         """One worker's batches for every step of `span`. No chunk of an earlier step is read."""
+        block_bytes = block_bytes or (MAPPED_BLOCK_BYTES if self._mapped else BLOCK_BYTES)
         first, (rule, ruled) = span.start, self._length_rule(span, share)
         most_rows = _TRANSFORMED_BLOCK_ROWS if self._transform else _BLOCK_ROWS
         deal = cache(lambda rows, size: (size, share.deal(rows, size, self.lanes)))
@@ -99,22 +103,20 @@ class Split:
             deals = list(map(deal, np.diff(steps.chunks.edges).tolist(), self.batching.micro_batch_sizes(steps)))
             slots = [shares[share.rank] for _, shares in deals]
             costs = np.maximum(row_bytes(self.layout, steps), block_bytes // most_rows)
-            ends = np.append(0, np.cumsum(costs * [max(len(taken), 1) for taken in slots]))
-            start = 0
-            while start < len(slots):
-                stop = max(start + 1, int(np.searchsorted(ends, ends[start] + block_bytes, side="right")) - 1)
+            blocks = _packed(costs * [max(len(taken), 1) for taken in slots], block_bytes)
+            reading = read(self.layout, steps, slots, blocks)
+            for block in blocks:
                 if ahead:
-                    ahead.before(first + stop)
-                contents = read(self.layout, steps.pick(start, stop), slots[start:stop])
+                    ahead.before(first + block.stop)
+                contents = next(reading)
                 if transform := self._transform:
                     contents = pooled(
                         [
                             transform(steps.pick(at, at + 1), slots[at], rows, rule if first + at in ruled else None)
-                            for at, rows in enumerate(contents, start)
+                            for at, rows in zip(block, contents, strict=True)
                         ]
                     )
-                yield Block(first + start, share.rank, deals[start:stop], contents)
-                start = stop
+                yield Block(first + block.start, share.rank, deals[block.start : block.stop], contents)
             first += len(slots)
 
     def batch(self, step: int, share: Share) -> Batch:
@@ -223,6 +225,14 @@ def load_data(
 def label(phase: Phase) -> str:
     """`train`, `valid`, or for a named set `valid.clean`."""
     return f"{phase.kind}.{phase.set}" if phase.set else phase.kind
+
+
+def _packed(sizes: np.ndarray, most: int) -> list[range]:
+    """Runs of steps whose `sizes` add up to `most` or less, or of one step."""
+    ends, runs, start = [0, *np.cumsum(sizes).tolist()], [], 0
+    while start < len(sizes):
+        runs.append(range(start, start := max(start + 1, bisect_right(ends, ends[start] + most) - 1)))
+    return runs
 
 
 def _plan_key(corpora: Corpora, config: Config, rules: Rules) -> str:

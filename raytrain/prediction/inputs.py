@@ -52,7 +52,7 @@ class Inputs:
         step = measure(self.layout, chunks)
         for lengths in step.lengths.values():  # a field at a lower rate may end before the last chunk begins
             np.maximum(lengths, 0, out=lengths)
-        (rows,) = read(self.layout, step, [slots])
+        ((rows,),) = read(self.layout, step, [slots], [range(1)])
         for name in self.layout.hops if filler else ():
             step.lengths[name][-1] = rows.fields[f"{name}_lengths"][-1] = step.widths[name][0]
         fields = self._transform(step, slots, rows, None) if self._transform else rows.cut()

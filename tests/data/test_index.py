@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from raytrain.data import parallel_map as parallel
 from raytrain.data.index import measure as measuring
 from raytrain.data.storage import raw, reader
-from raytrain.data.storage.copy import copy_chunks
+from raytrain.data.storage.copy import Stored, copy_chunks, copy_rows
 from raytrain.data.storage.ragged import cell_bytes
 from raytrain.display import Progress
 from raytrain.errors import RunError
@@ -186,6 +186,18 @@ def test_chunks_at_the_end_of_the_values_are_copied_as_far_as_they_go(frames):
     copy_chunks(out, np.arange(frames), values, begins, counts)
     for row, count in enumerate(counts):
         np.testing.assert_array_equal(out[row, :count], values[row : row + count])
+
+
+@pytest.mark.parametrize("width", [3, 500, 5000])
+@pytest.mark.parametrize("dtypes", [("i2", "i2"), ("f4", "f4"), ("i2", "f4")])
+def test_rows_come_from_their_own_sources_however_those_are_stored(width, dtypes):
+    values = np.arange(24_000).reshape(2, -1, 2)
+    stored = [Stored(own.astype(kind), 0.5 if kind == "i2" else 1.0) for own, kind in zip(values, dtypes, strict=True)]
+    sources, begins = [stored[row % 3 == 0] for row in range(200)], np.linspace(0, 6000, 200).astype(int)
+    counts, out = np.minimum(6000 - begins, width), np.empty((200, width, 2), np.float32)
+    copy_rows(out, sources, begins.tolist(), counts.tolist())
+    for row, source, begin, count in zip(out, sources, begins, counts, strict=True):
+        np.testing.assert_array_equal(row[:count], source.values[begin : begin + count] * source.scale)
 
 
 def test_a_block_is_writable_and_aligned_as_the_loop_needs_it(stored_three_ways):

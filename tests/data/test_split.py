@@ -390,9 +390,9 @@ def test_results_that_cannot_share_a_batch_are_refused(result, message):
 
 @pytest.mark.parametrize("share", [Share(), Share(1, 2)])
 def test_a_resume_reads_no_earlier_chunk(monkeypatch, share):
-    read, gather = set(), Corpus.gather
+    read, locate = set(), Corpus.locate
     late = batches(split_of(table([4] * 8000), batch_size=8, chunk={"length": 4}), start=990)
-    monkeypatch.setattr(Corpus, "gather", lambda *given: read.update(given[2].tolist()) or gather(*given))
+    monkeypatch.setattr(Corpus, "locate", lambda *given: read.update(given[2].tolist()) or locate(*given))
     batches(split_of(table([4] * 8000), True, noisy, batch_size=8, chunk={"length": 4}), start=990, share=share)
     assert read and read <= {int(name[1:]) for name in rows(late, "utt_id")}
 

@@ -1,6 +1,7 @@
-"""Reading planned chunks: one gather for each field and shape, however many steps there are."""
+"""Reading planned chunks: they are located once for many steps, and gathered once for each block, field and shape."""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,33 +64,49 @@ def row_bytes(layout: Layout, steps: Steps) -> np.ndarray:
     return sizes
 
 
-def read(layout: Layout, steps: Steps, slots: list[range]) -> list[Rows]:
-    """The given slots of each step. Steps whose arrays have the same widths are read together."""
-    shapes: dict[tuple[int, ...], list[int]] = {}
-    widths = [each.tolist() for each in steps.widths.values()]
-    for step, taken in enumerate(slots):
-        if taken:
-            shapes.setdefault(tuple(width[step] for width in widths), []).append(step)
-    found = [Rows({}, 0, 0)] * len(slots)
-    for alike in shapes.values():
-        sizes = np.array([len(slots[step]) for step in alike])
-        stops = np.cumsum(sizes)
-        firsts = steps.chunks.edges[alike] + [slots[step].start for step in alike]
-        fields = read_rows(layout, steps, np.arange(stops[-1]) + np.repeat(firsts - (stops - sizes), sizes), alike[0])
-        for step, stop in zip(alike, stops.tolist(), strict=True):
-            found[step] = Rows(fields, stop - len(slots[step]), stop)
-    return found
+def read(layout: Layout, steps: Steps, slots: list[range], blocks: list[range]) -> Iterator[list[Rows]]:
+    """The given slots of each step, for one block of steps after another. Steps of equal widths share arrays."""
+    shapes = list(zip(*(each.tolist() for each in steps.widths.values()), strict=True)) or [()] * len(slots)
+    groups: list[dict[tuple[int, ...], list[int]]] = [{} for _ in blocks]
+    for block, by_shape in zip(blocks, groups, strict=True):
+        for step in block:
+            if slots[step]:
+                by_shape.setdefault(shapes[step], []).append(step)
+    order = [step for by_shape in groups for alike in by_shape.values() for step in alike]
+    begins, sizes = np.array([(slots[step].start, len(slots[step])) for step in order], np.int64).reshape(-1, 2).T
+    rows = np.arange(sizes.sum()) + np.repeat(steps.chunks.edges[order] + begins - (np.cumsum(sizes) - sizes), sizes)
+    fields_of, done = _locate(layout, steps, rows), 0
+    for block, by_shape in zip(blocks, groups, strict=True):
+        found = [Rows({}, 0, 0)] * len(block)
+        for alike in by_shape.values():
+            size, start = sum(len(slots[step]) for step in alike), 0
+            fields = fields_of(slice(done, done := done + size), alike[0])
+            for step in alike:
+                found[step - block.start] = Rows(fields, start, start := start + len(slots[step]))
+        yield found
 
 
-def read_rows(layout: Layout, steps: Steps, rows: np.ndarray | list[int], step: int = 0) -> Fields:
-    """Any rows of `steps`, padded to the widths of `step`."""
+def read_rows(layout: Layout, steps: Steps, rows: np.ndarray | list[int]) -> Fields:
+    """Any rows of one step."""
+    return _locate(layout, steps, rows)(slice(None), 0)
+
+
+def _locate(layout: Layout, steps: Steps, rows: np.ndarray | list[int]) -> Callable[[slice, int], Fields]:
+    """A function that reads a part of `rows`, padded to the widths of a step."""
     corpora, records, starts = layout.corpora, steps.chunks.records[rows], steps.chunks.starts[rows]
-    fields: Fields = {name: corpora.values(name, records) for name in corpora.fields if name not in steps.lengths}
+    plain, ids, sequences = [name for name in corpora.fields if name not in steps.lengths], corpora.ids(records), []
     for name, widths in steps.widths.items():
-        lengths, width, hop = steps.lengths[name][rows], int(widths[step]), layout.hops.get(name)
-        firsts = in_frames(starts, hop) if hop else np.zeros_like(starts)
-        fields[name] = corpora.gather(name, records, firsts, lengths, width)
-        fields[f"{name}_lengths"] = lengths
-    if layout.positions:
-        fields["chunk_start"] = starts
-    return fields | {"utt_id": corpora.ids(records)}
+        lengths, hop = steps.lengths[name][rows], layout.hops.get(name)
+        gather = corpora.locate(name, records, in_frames(starts, hop) if hop else np.zeros_like(starts), lengths)
+        sequences.append((name, gather, lengths, widths.tolist()))
+
+    def fields_of(part: slice, step: int) -> Fields:
+        fields: Fields = {name: corpora.values(name, records[part]) for name in plain}
+        for name, gather, lengths, widths in sequences:
+            fields[name], fields[f"{name}_lengths"] = gather(part, widths[step]), lengths[part]
+        if layout.positions:
+            fields["chunk_start"] = starts[part]
+        fields["utt_id"] = ids[part]
+        return fields
+
+    return fields_of

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raytrain.data.fields import Field
-from raytrain.data.index.corpus import Corpus
+from raytrain.data.index.corpus import Corpus, Gather
 from raytrain.data.storage.copy import empty
 from raytrain.errors import InputError
 
@@ -50,29 +50,47 @@ class Corpora:
         return self.parts[at].where(int(record) - self.bounds[at])
 
     def ids(self, records: np.ndarray) -> list[str]:
-        return self._joined(records, lambda part, own, _: part.ids(own))
+        return self._joined(records, lambda part, own: part.ids(own))
 
     def lengths(self, field: str, records: np.ndarray) -> np.ndarray:
-        return self._joined(records, lambda part, own, _: part.lengths(field)[own], np.dtype(np.int64))
+        return self._joined(records, lambda part, own: part.lengths(field)[own], np.dtype(np.int64))
 
     def values(self, field: str, records: np.ndarray) -> np.ndarray | list:
-        return self._joined(records, lambda part, own, _: part.values(field, own), self.fields[field].dtype)
+        return self._joined(records, lambda part, own: part.values(field, own), self.fields[field].dtype)
 
     def gather(self, field: str, records: np.ndarray, starts: np.ndarray, counts: np.ndarray, width: int) -> np.ndarray:
-        def read(part: Corpus, own: np.ndarray, rows: Any) -> np.ndarray:
-            return part.gather(field, own, starts[rows], counts[rows], width)
+        return self.locate(field, records, starts, counts)(slice(None), width)
 
-        return self._joined(records, read, self.fields[field].dtype)
+    def locate(self, field: str, records: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> Gather:
+        if len(self.parts) == 1:
+            return self.parts[0].locate(field, records, starts, counts)
+        kind, owners, located = self.fields[field], np.searchsorted(self.bounds, records, side="right") - 1, []
+        for owner in np.unique(owners).tolist():
+            rows = np.flatnonzero(owners == owner)
+            own = records[rows] - self.bounds[owner]
+            located.append((rows, self.parts[owner].locate(field, own, starts[rows], counts[rows])))
+
+        def gather(part: slice, width: int) -> np.ndarray:
+            first, stop, _ = part.indices(len(records))
+            joined = empty((stop - first, int(width), *kind.shape), kind.dtype)
+            for rows, read in located:
+                if len(taken := rows[own := slice(*rows.searchsorted((first, stop)).tolist())]):
+                    joined[taken - first] = read(own, width)
+            return joined
+
+        return gather
 
     def _joined(self, records: np.ndarray, read: Callable[..., Any], dtype: np.dtype | None = None) -> Any:
         """Ask each corpus for its own records, and put the answers in the order of `records`."""
         if len(self.parts) == 1:
-            return read(self.parts[0], records, slice(None))
+            return read(self.parts[0], records)
+        if not len(records):
+            return [] if dtype is None else np.empty(0, dtype)
         owners = np.searchsorted(self.bounds, records, side="right") - 1
         joined: Any = np.empty(len(records), object) if dtype is None else None
         for owner in np.unique(owners).tolist():
             rows = np.flatnonzero(owners == owner)
-            found = read(self.parts[owner], records[rows] - self.bounds[owner], rows)
+            found = read(self.parts[owner], records[rows] - self.bounds[owner])
             if joined is None:
                 joined = empty((len(records), *found.shape[1:]), dtype)
             joined[rows] = np.fromiter(found, object) if dtype is None else found

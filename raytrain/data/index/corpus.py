@@ -1,5 +1,6 @@
 """One source, indexed: what its records are, and how to read ranges of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,11 +14,13 @@ from raytrain.data.storage.index_file import Index, load_index
 from raytrain.data.storage.members import read_members
 from raytrain.data.storage.reader import Ranges, Reader
 from raytrain.data.storage.row_groups import read_tables
-from raytrain.data.storage.shards import read_shards
+from raytrain.data.storage.shards import MappedChunks, is_mapped, read_shards
 from raytrain.files import Location, is_uri
 
 # By a field's storage.
 READERS: dict[str, Reader] = {"shard": read_shards, "table": read_tables, "file": read_files, "member": read_members}
+
+Gather = Callable[[slice, int], np.ndarray]  # reads a part of some located chunks, padded to a width
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,10 @@ class Corpus:
         """Whether records come from a server with their neighbours."""
         return self.in_neighbourhoods and any(map(is_uri, self.locations()[1:]))
 
+    def is_mapped(self) -> bool:
+        """Whether all its sequences lie in shards on this node, so that reading them is only copying."""
+        return all(is_mapped(self.index, name) for name in self.index.about["storage"])
+
     def fetch_ahead(self, records: np.ndarray) -> None:
         """Begin to bring these records to this node."""
         if self.in_neighbourhoods:
@@ -84,18 +91,31 @@ class Corpus:
 
         Ask for many chunks at once, in any order: each record, row group or shard is then visited once.
         """
+        return self.locate(field, records, starts, counts)(slice(None), width)
+
+    def locate(self, field: str, records: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> Gather:
+        """`gather`, for one part of these chunks after another. What needs no reading is done here, only once."""
         records, starts, counts = (np.asarray(each, np.int64) for each in (records, starts, counts))
-        outside = (starts < 0) | (counts > width) | (starts + counts > self.lengths(field)[records])
+        index, kind, counts = self.index, self.fields[field], np.maximum(counts, 0)
+        outside = (starts < 0) | (starts + counts > self.lengths(field)[records])
         if (outside := outside & (counts > 0)).any():
-            raise IndexError(f"a chunk of '{field}' does not fit {self.where(records[outside][0])} or its batch")
-        index, kind = self.index, self.fields[field]
-        out = empty((len(records), int(width), *kind.shape), kind.dtype)
-        if len(rows := np.flatnonzero(counts > 0)):
-            read = READERS[index.about["storage"][field]]
-            read(index, kind, Ranges(rows, records[rows], starts[rows], counts[rows]), out)
-        for row in np.flatnonzero(counts < width).tolist():
-            out[row, max(counts[row], 0) :] = 0
-        return out
+            raise IndexError(f"a chunk of '{field}' does not fit {self.where(records[outside][0])}")
+        read, sizes = READERS[index.about["storage"][field]], counts.tolist()
+        mapped = MappedChunks(index, kind, records, starts, sizes) if is_mapped(index, field) else None
+
+        def gather(part: slice, width: int) -> np.ndarray:
+            own = sizes[part]
+            padded = own.count(width) < len(own)
+            if padded and max(own) > width:
+                raise IndexError(f"'{field}' of {self.where(records[part][np.argmax(own)])} does not fit its batch")
+            out = empty((len(own), int(width), *kind.shape), kind.dtype)
+            if not (mapped and mapped.fill(out, part)) and len(rows := np.flatnonzero(counts[part])):
+                read(index, kind, Ranges(rows, *(each[part][rows] for each in (records, starts, counts))), out)
+            for row in np.flatnonzero(counts[part] < width).tolist() if padded else ():
+                out[row, own[row] :] = 0
+            return out
+
+        return gather
 
     def locations(self) -> list[str]:
         """A few files that every node must be able to see: the index, and the first and last of each kind."""

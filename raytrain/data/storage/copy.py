@@ -1,6 +1,7 @@
 """Copying chunks into a block. Reading packed data costs little else, so this is tuned to the processor's caches."""
 
 import math
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,15 @@ WIDE_BYTES = 1 << 14  # from this size of chunk on, a Python loop beats a second
 FEW_CHUNKS = 12  # below this many it does too, as a gather takes time to set up
 
 
+class Stored:
+    """Frames that lie one after another in memory, and the `scale` that makes them samples."""
+
+    def __init__(self, values: np.ndarray, scale: float) -> None:
+        self.values, self.scale, self.form = values, scale, (values.dtype, scale)
+        # Memory views are quicker to slice and copy than arrays.
+        self.frames, self.bytes = values.data, values.reshape(-1).view(np.uint8).data
+
+
 def empty(shape: tuple[int, ...], dtype: DTypeLike | None) -> np.ndarray:
     """Like `np.empty`, from Arrow's memory pool.
 
@@ -20,6 +30,37 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike | None) -> np.ndarray:
     """
     dtype = np.dtype(dtype)
     return np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * dtype.itemsize))
+
+
+def copy_rows(out: np.ndarray, sources: list[Stored], begins: list[int], counts: list[int]) -> None:
+    """Fill `out[i, :counts[i]]` from frame `begins[i]` of `sources[i]`. The rest of a row is undefined."""
+    forms = {source.form for source in set(sources)}
+    if forms == {(out.dtype, 1.0)}:
+        target, (row, frame, *_) = out.data.cast("B"), out.strides
+        for at, source, begin, count in zip(range(0, len(target), row), sources, begins, counts, strict=True):
+            target[at : at + count * frame] = source.bytes[begin * frame : (begin + count) * frame]
+    elif len(forms) > 1 or out.strides[0] >= WIDE_BYTES:
+        _convert_singly(out, sources, begins, counts)
+    else:
+        for first in range(0, len(out), step := SLAB_BYTES // out.strides[0]):
+            rows = slice(first, first + step)
+            _convert_together(out[rows], sources[rows], begins[rows], counts[rows])
+
+
+def _convert_together(out: np.ndarray, sources: list[Stored], begins: list[int], counts: list[int]) -> None:
+    """NumPy takes longer to begin on a short row than to convert it, so the rows are joined first."""
+    (dtype, scale), width = sources[0].form, out.shape[1]
+    pieces = [source.frames[begin : begin + width] for source, begin in zip(sources, begins, strict=True)]
+    slab = np.frombuffer(b"".join(pieces), dtype)
+    if slab.size == out.size:
+        _convert(out, slab.reshape(out.shape), scale)
+    else:  # a short row lies at the very end of its source
+        _convert_singly(out, sources, begins, counts)
+
+
+def _convert_singly(out: np.ndarray, sources: list[Stored], begins: list[int], counts: list[int]) -> None:
+    for row, (source, begin, count) in enumerate(zip(sources, begins, counts, strict=True)):
+        _convert(out[row, :count], source.values[begin : begin + count], source.scale)
 
 
 def copy_chunks(
@@ -44,25 +85,30 @@ def copy_chunks(
 def _copy_singly(
     out: np.ndarray, rows: np.ndarray, values: np.ndarray, begins: np.ndarray, counts: np.ndarray, scale: float
 ) -> None:
-    factor = np.array(scale, np.float32)  # a scalar would be made into an array at every multiply
     for row, begin, count in zip(rows.tolist(), begins.tolist(), counts.tolist(), strict=True):
-        target = out[row, :count]
-        target[...] = values[begin : begin + count]
-        if scale != 1.0:
-            target *= factor  # while it is in the cache; a multiply that also converts is slower
+        _convert(out[row, :count], values[begin : begin + count], scale)
 
 
 def _copy_in_slabs(out: np.ndarray, rows: np.ndarray, windows: np.ndarray, begins: np.ndarray, scale: float) -> None:
-    step, factor = SLAB_BYTES // out.strides[0], np.float32(scale)
     consecutive = (rows[1:] - rows[:-1] == 1).all()  # these are converted in place, which spares a copy
-    for first in range(0, len(rows), step):
+    for first in range(0, len(rows), step := SLAB_BYTES // out.strides[0]):
         slab = windows[begins[first : first + step]]
         if consecutive:
-            target = out[rows[first] : rows[first] + len(slab)]
-            target[...] = slab
-        else:
-            target = slab.astype(out.dtype, copy=False)
+            _convert(out[rows[first] : rows[first] + len(slab)], slab, scale)
+            continue
+        slab = slab.astype(out.dtype, copy=False)
         if scale != 1.0:
-            target *= factor
-        if not consecutive:
-            out[rows[first : first + step]] = target
+            slab *= _factor(scale)
+        out[rows[first : first + step]] = slab
+
+
+def _convert(target: np.ndarray, values: np.ndarray, scale: float) -> None:
+    target[...] = values
+    if scale != 1.0:
+        target *= _factor(scale)  # while it is in the cache; a multiply that also converts is slower
+
+
+@cache
+def _factor(scale: float) -> np.ndarray:
+    """A scalar would be made into an array at every multiply."""
+    return np.array(scale, np.float32)

@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from hashlib import file_digest
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 from raytrain.data.fields import Field
 from raytrain.data.parallel_map import overlapped
 from raytrain.data.storage import fetches
-from raytrain.data.storage.copy import copy_chunks
+from raytrain.data.storage.copy import Stored, copy_chunks, copy_rows
 from raytrain.data.storage.index_file import Index, name_by_content, serialise, write_named_by_content
 from raytrain.data.storage.ragged import Ragged
 from raytrain.data.storage.raw import PCM_SCALE, File
@@ -22,17 +22,47 @@ from raytrain.data.storage.remote import CHANGED, RemoteFile, Version
 from raytrain.files import Location
 
 CLOCK_SLACK_NS = 10**9  # a file's time may lag the clock, or count whole seconds
+# Rows as narrow as this, and as many from each shard, are quicker to copy shard by shard than one by one.
+_NARROW_BYTES, _MANY_ROWS = 1 << 10, 128
+
+
+def is_mapped(index: Index, field: str) -> bool:
+    return index.about["storage"][field] == "shard" and index.location.is_local
+
+
+class MappedChunks:
+    """Chunks of local shards, copied in the order of their rows, so that each shard costs little but its check."""
+
+    def __init__(self, index: Index, field: Field, records: np.ndarray, starts: np.ndarray, counts: list[int]) -> None:
+        self._shards, self._counts = index.numbers("shard")[records].tolist(), counts
+        self._begins = (starts + index.numbers(f"offset:{field.name}")[records]).tolist()
+        self._locations, self._checked = index.shard_locations, cache(partial(_checked, index, field))
+
+    def fill(self, out: np.ndarray, part: slice) -> bool:
+        """False where it leaves that to `read_shards`, as for a faulty shard, which is then tried again or named."""
+        shards, sources = self._shards[part], {}
+        numbers = set(shards)
+        if not out.size or (out.strides[0] <= _NARROW_BYTES and len(out) >= _MANY_ROWS * len(numbers)):
+            return False
+        try:
+            for number in numbers:
+                status = os.stat(self._locations[number].path)
+                sources[number] = self._checked(number, status.st_ino, status.st_size, status.st_ctime_ns)
+        except (OSError, pa.ArrowException):
+            return False
+        copy_rows(out, [sources[number] for number in shards], self._begins[part], self._counts[part])
+        return True
 
 
 def read_shards(index: Index, field: Field, ranges: Ranges, out: np.ndarray) -> None:
-    def fill(part: Ranges, shard: dict[str, Any], location: Location) -> None:
-        stored, first = shard["fields"][index.about["columns"][field.name]], 0
-        frame = np.dtype((stored["dtype"], field.shape))
+    def fill(part: Ranges, number: int, location: Location) -> None:
+        shard, first = index.about["shards"][number], 0
+        stored = shard["fields"][index.about["columns"][field.name]]
         if location.is_local:
             status = os.stat(location.path)
-            _check(index, shard, location, status.st_size, status.st_ctime_ns)
-            values = np.ndarray(stored["frames"], frame, _mapped(location.path, status.st_ino), stored["byte"])
+            values = _checked(index, field, number, status.st_ino, status.st_size, status.st_ctime_ns).values
         else:
+            frame = np.dtype((stored["dtype"], field.shape))
             first, stop = int(part.starts.min()), int((part.starts + part.counts).max())
             file = RemoteFile(str(location), index.shard_versions.get(location, Version(shard["bytes"])))
             (fetch,) = fetches.fetches_of(index, field.name, part.records[:1])
@@ -44,10 +74,8 @@ def read_shards(index: Index, field: Field, ranges: Ranges, out: np.ndarray) -> 
     ranges = ranges._replace(starts=ranges.starts + index.numbers(f"offset:{field.name}")[ranges.records])
     jobs, remote = [], not index.shard_locations[0].is_local
     for number, part in ranges.by(index.numbers("shard")[ranges.records]):
-        shard, location = index.about["shards"][number], index.shard_locations[number]
-        jobs += [
-            (run, location, fill, shard, location) for run in (_requests(index, field, part) if remote else [part])
-        ]
+        runs, location = _requests(index, field, part) if remote else [part], index.shard_locations[number]
+        jobs += [(run, location, fill, number, location) for run in runs]
     overlapped(lambda job: retrying(index, *job), jobs, remote)
 
 
@@ -84,11 +112,16 @@ def shard_table(plain: dict[str, Any], stored: dict[str, tuple[Ragged, float]]) 
     return pa.table(columns, metadata=scales), fields
 
 
-def _check(index: Index, shard: dict[str, Any], location: Location, size: int, changed_ns: int) -> None:
+def _checked(index: Index, field: Field, number: int, inode: int, size: int, changed_ns: int) -> Stored:
+    """A field of a local shard whose file has this status. Raises if that is not the shard which was indexed."""
+    shard, location = index.about["shards"][number], index.shard_locations[number]
     if size != shard["bytes"] or (
         changed_ns > index.loaded_ns - CLOCK_SLACK_NS and not _is_whole(location, changed_ns)
     ):
         raise OSError(CHANGED)
+    stored = shard["fields"][index.about["columns"][field.name]]
+    frame = np.dtype((stored["dtype"], field.shape))
+    return Stored(np.ndarray(stored["frames"], frame, _mapped(location.path, inode), stored["byte"]), stored["scale"])
 
 
 @lru_cache(maxsize=16384)

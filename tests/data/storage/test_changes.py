@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +52,19 @@ def test_a_copy_with_other_times_is_read(tmp_path, name, frames):
     corpus = opened(str(tmp_path / name))
     os.replace(shutil.copy(tmp_path / name, tmp_path / "copy"), tmp_path / name)
     assert column(corpus, *corpus.fields) == [samples.tolist()]
+
+
+@pytest.mark.parametrize("change", ["zeros", "shorter", "gone"])
+def test_a_shard_is_checked_for_each_block_and_not_only_when_its_chunks_are_located(tmp_path, change):
+    samples = write_audio(tmp_path / "a.wav", signal(4000))
+    gather = pack(tmp_path / "a.wav", tmp_path / "packed").locate("speech", [0, 0], [0, 2000], [2000, 2000])
+    kept = gather(slice(0, 1), 2000)
+    (shard,) = (tmp_path / "packed").glob("shard-*")
+    time.sleep(0.02)  # the clock of a file's times ticks coarsely
+    shard.unlink() if change == "gone" else shard.write_bytes(bytes(shard.stat().st_size - (change == "shorter")))
+    with pytest.raises(RunError, match=rf"cannot read \S+{shard.name}"):
+        gather(slice(1, 2), 2000)
+    assert kept[0].tolist() == samples[:2000].tolist()
 
 
 def test_a_shard_of_packed_data_that_is_overwritten_is_an_error(tmp_path):
