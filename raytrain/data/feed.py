@@ -47,6 +47,7 @@ class Batch(NamedTuple):
     fields: dict[str, Any]
     micro_batch_size: int | None = None  # rows of a forward pass in this step; None: all of the share
     shares: tuple[range, ...] = ()  # every worker's slots, by rank
+    at_hand: int = 0  # the batches after this one that its feed has read already
 
 
 # Yields one Batch for every step of every span, in order. Closing it ends any reading ahead.

@@ -21,7 +21,7 @@ def is_dtensor(value: Any) -> bool:
 
 
 def local_shard(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if type(tensor) is not Tensor and hasattr(tensor, "to_local") else tensor
 
 
 def map_leaves(state: Any, change: Callable[[Any, str], Any], path: str = "") -> Any:

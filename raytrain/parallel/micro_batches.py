@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from raytrain.data.feed import Batch
 
 T = TypeVar("T")
 _ALIGNMENT = 64
+_TOGETHER = 32  # batches made into tensors in one go: after a step, that code has to come back into the cache
 
 
 class MicroBatch(NamedTuple):
@@ -30,9 +32,9 @@ def to_tensors(fields: dict[str, Any], device: torch.device | None = None) -> di
 
 def micro_batches(batch: Batch, size: int | None) -> list[MicroBatch]:
     rows = len(batch.slots)
-    cuts = [slice(start, start + (size or rows)) for start in range(0, rows, size or rows or 1)]
-    if len(cuts) == 1:
+    if rows and (not size or rows <= size):
         return [MicroBatch(batch.slots, {name: _aligned(value) for name, value in batch.fields.items()})]
+    cuts = [slice(start, start + (size or rows)) for start in range(0, rows, size or 1)]
     return [
         MicroBatch(batch.slots[cut], {name: _rows(value, cut) for name, value in batch.fields.items()}) for cut in cuts
     ]
@@ -45,7 +47,7 @@ def _rows(value: Any, cut: slice) -> Any:
 
 def _aligned(value: Any) -> Any:
     """BLAS kernels sum in an order that depends on the address, and a row's address depends on how it was read."""
-    if type(value) is torch.Tensor and value.data_ptr() % _ALIGNMENT and value.dtype is not torch.int64:
+    if type(value) is torch.Tensor and value.dtype is not torch.int64 and value.data_ptr() % _ALIGNMENT:
         return value.clone()
     return value
 
@@ -54,9 +56,10 @@ def on_device(batches: Generator[Batch, None, None], device: torch.device) -> Ge
     """`batches` as tensors. For a GPU, a thread pins and copies the next ones while this one is computed."""
     with closing(batches):
         if device.type != "cuda":
-            target = None if device.type == "cpu" else device
-            for batch in batches:
-                yield batch._replace(fields=to_tensors(batch.fields, target))
+            target, most = (None, _TOGETHER) if device.type == "cpu" else (device, 0)
+            for first in batches:
+                together = first, *islice(batches, min(first.at_hand, most))
+                yield from [batch._replace(fields=to_tensors(batch.fields, target)) for batch in together]
             return
         with closing(read_ahead(_copy_to_gpu(batches, device))) as copies:
             for batch, copied in copies:

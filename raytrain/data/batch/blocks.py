@@ -27,12 +27,13 @@ class Block:
 
     def batches(self) -> Iterator[Batch]:
         """The batches, as views. A read-only array, as from Ray's object store, is copied a batch at a time."""
+        last = len(self) - 1
         for at, (content, (size, shares)) in enumerate(zip(self.contents, self.deals, strict=True)):
             fields = content.cut()
             for name, values in fields.items():
                 if isinstance(values, np.ndarray) and not values.flags.writeable:
                     fields[name] = values.copy()
-            yield Batch(self.first_step + at, shares[-1].stop, shares[self.rank], fields, size, shares)
+            yield Batch(self.first_step + at, shares[-1].stop, shares[self.rank], fields, size, shares, last - at)
 
 
 def pooled(batches: list[Fields]) -> list[Rows]:
