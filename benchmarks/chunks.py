@@ -2,7 +2,8 @@
 
 A round is one shuffled epoch, from planning to torch tensors, with the files in the page cache. Both sides run in one
 process of the peers' Python, on one thread. ESPnet has no packed format, so there it gets float32 arrays in memory,
-and a collate function that copies nothing: its best case.
+and a collate function that copies nothing: its best case. The headline figures are the largest size's, from the lowest
+of several runs, each in a new process.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import itertools
 import logging
 import os
 import shutil
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +29,7 @@ LONG_RECORDS, LONG_FRAMES = 20, 960_000
 SHORTEST_ROUND = 0.25  # seconds; a quicker epoch is followed by more
 
 Epoch = Callable[[int], Iterator[Any]]  # an epoch's number -> its batches of speech
+Results = dict[str, dict[str, list[float]]]  # by title and contender, a figure for each round
 
 
 def write_clips(folder: Path, digits: str | None, copies: int) -> None:
@@ -48,13 +51,6 @@ def as_table(records: dict[str, np.ndarray]) -> Any:
     import pyarrow as pa
 
     return pa.table({"id": list(records), "speech": list(records.values())})
-
-
-def packed(source: Any, folder: Path) -> str:
-    from raytrain.data.packing import pack
-
-    pack(source, folder)
-    return str(folder)
 
 
 def raytrain_epochs(source: Any, width: int, batch_size: int, cache: Path) -> Epoch:
@@ -136,56 +132,83 @@ def race(contenders: dict[str, Epoch], rounds: int, unit: float = 1.0) -> dict[s
     return samples
 
 
-def measure(scratch: str, digits: str | None, times: int, rounds: int) -> dict[str, dict[str, list[float]]]:
+def write_data(root: Path, digits: str | None, times: int) -> None:
+    from raytrain.data.packing import pack
+
+    write_clips(root / "clips", digits, times)
+    pack(str(root / "clips"), root / "packed")
+    (root / "long").mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(LONG_RECORDS * times):
+        soundfile.write(root / "long" / f"{number}.wav", rng.integers(-3000, 3000, LONG_FRAMES + 99, np.int16), 16000)
+    pack(str(root / "long"), root / "packed16")
+    # Scaled, or pack would store 16 bits.
+    floats = {name: speech * np.float32(0.9) for name, speech in read_clips(root / "long").items()}
+    pack(as_table(floats), root / "packed32")
+
+
+def measure(scratch: str, rounds: int) -> Results:
     import torch
 
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)  # ESPnet would spend time on a warning for each short record
     root, results = Path(scratch), {}
-    write_clips(root / "clips", digits, times)
     clips, ours = read_clips(root / "clips"), partial(raytrain_epochs, width=1024, batch_size=64, cache=root / "cache")
     contenders = {
         "raytrain, a table in memory": ours(as_table(clips)),
-        "raytrain, packed": ours(packed(str(root / "clips"), root / "packed")),
+        "raytrain, packed": ours(str(root / "packed")),
         "ESPnet": espnet_from_memory(clips, 1024, 64),
     }
     results[f"Chunks of 1,024 per CPU-second, {len(clips):,} clips in memory or packed"] = race(contenders, rounds)
     contenders = {"raytrain": ours(str(root / "clips")), "ESPnet": espnet_from_files(root / "clips", 1024, 64)}
     results[f"Chunks of 1,024 per CPU-second, {len(clips):,} WAV files"] = race(contenders, rounds)
 
-    (root / "long").mkdir()
-    rng = np.random.default_rng(0)
-    for number in range(LONG_RECORDS * times):
-        soundfile.write(root / "long" / f"{number}.wav", rng.integers(-3000, 3000, LONG_FRAMES + 99, np.int16), 16000)
     long, ours = read_clips(root / "long"), partial(raytrain_epochs, width=32000, batch_size=16, cache=root / "cache")
-    floats = {name: speech * np.float32(0.9) for name, speech in long.items()}  # or pack would store 16 bits
     contenders = {
-        "raytrain, packed float32": ours(packed(as_table(floats), root / "packed32")),
-        "raytrain, packed 16-bit": ours(packed(str(root / "long"), root / "packed16")),
+        "raytrain, packed float32": ours(str(root / "packed32")),
+        "raytrain, packed 16-bit": ours(str(root / "packed16")),
         "ESPnet": espnet_from_memory(long, 32000, 16),
         "one bare copy": bare_passes(long, 32000, 16, copy=True),
         "reading alone": bare_passes(long, 32000, 16, copy=False),
     }
-    del floats
     title = f"GB of chunks of 32,000 per CPU-second, {len(long):,} records of a minute"
     results[title] = race(contenders, rounds, unit=32000 * 4 / 1e9)
     return results
+
+
+def show_lowest(runs: list[Results]) -> None:
+    """Each contender in the run where its ratio to ESPnet was lowest."""
+    for title, samples in runs[0].items():
+        medians = [{name: statistics.median(rounds) for name, rounds in run[title].items()} for run in runs]
+        rows = []
+        for name in (name for name in samples if name != "ESPnet"):
+            found = sorted((run[name] / run["ESPnet"], run[name], run["ESPnet"]) for run in medians)
+            ratio, own, espnet = map(harness.number, found[0])
+            rows.append([name, own, espnet, f"{ratio}x", f"{harness.number(found[-1][0])}x"])
+        print(f"\nHeadline, the lowest of {len(runs)} runs: {title}")
+        print(harness.table(["", "median", "ESPnet", "ratio", "in the highest run"], rows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("digits", nargs="?", default=os.environ.get("FSDD"), help="recordings folder (default: $FSDD)")
     harness.add_sizes(parser, rounds=5)
+    parser.add_argument("--runs", type=int, default=3, help="of the largest size")
     arguments = parser.parse_args()
     digits = os.path.abspath(arguments.digits) if arguments.digits else None
     if digits and not any(Path(digits).glob("*.wav")):
         parser.error(f"there are no .wav files in {digits}")
     print(harness.machine())
     print(f"Clips: {digits}" if digits else "Clips: generated noise of the spoken digits' lengths; no folder was given")
-    for times in arguments.times:
+    for times in sorted(arguments.times):
+        runs = []
         with tempfile.TemporaryDirectory() as scratch:
-            for title, samples in harness.call(measure, scratch, digits, times, arguments.rounds, peers=True).items():
-                harness.compare(title, samples, against="ESPnet", higher_is_better=True)
+            write_data(Path(scratch), digits, times)
+            for _ in range(max(arguments.runs, 1) if times == max(arguments.times) else 1):
+                runs.append(harness.call(measure, scratch, arguments.rounds, peers=True))
+                for title, samples in runs[-1].items():
+                    harness.compare(title, samples, against="ESPnet", higher_is_better=True)
+    show_lowest(runs)
 
 
 if __name__ == "__main__":
