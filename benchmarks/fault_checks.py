@@ -8,6 +8,7 @@ import torch
 from raytrain.store.folder import RunFolder
 
 _TIMED = ("time.", "rows_per_second", "audio_hours_per_second", "mfu", "peak_memory")
+_PARTS = ("optimizer", "scheduler", "scaler")  # of a checkpoint; with several optimizers, `optimizer.NAME`
 
 
 def check_whole(run: Path) -> None:
@@ -32,7 +33,7 @@ def outcome(run: Path) -> dict[str, object]:
     found["history.jsonl"] = (run / "history.jsonl").read_bytes()
     found["result.json"] = json.loads((run / "result.json").read_text())
     state = RunFolder(run).newest_checkpoint().load()
-    found |= {name: _bits(state[name]) for name in ("optimizer", "scheduler", "scaler")}
+    found |= {name: _bits(state[name]) for name in state if name.partition(".")[0] in _PARTS}
     for path in run.glob("logs/metrics.jsonl"):
         lines = map(json.loads, path.read_text().splitlines())
         found[path.name] = list(map(without_times, lines))

@@ -1,4 +1,4 @@
-"""The run that the fault campaign kills, and how its processes kill themselves at the chosen moments.
+"""The tasks that the fault campaign trains, and how its processes kill themselves at the chosen moments.
 
 raytrain has no fault switches. The task and the hook here report steps, validation and reads, and an audit hook sees
 each change to the file system just before it happens.
@@ -13,16 +13,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from torch import nn
 
 from raytrain import Config, Hook, Task
 
-EPOCHS = 6
-STEPS = EPOCHS * 10
-_WIDTH = 32
+_FRAME = 8
 _CHANGES = {"open", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.truncate"}
 _MOMENTS = {"retain": "pruning", "_remove": "pruning", "average_and_score": "averaging", "_work": "save"}
 
@@ -99,22 +95,57 @@ def watch_writes(folder: str) -> None:
         sys.addaudithook(audit)
 
 
+class Classifier(nn.Module):
+    """Takes rows of any length."""
+
+    def __init__(self):
+        super().__init__()
+        self.frames = nn.Sequential(nn.Linear(_FRAME, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2))
+        self.head = nn.Linear(16, 3)
+
+    def forward(self, speech, state=0.0):
+        frames = speech.unfold(1, _FRAME, _FRAME)
+        state = 0.5 * state + self.frames(frames.flatten(0, 1)).unflatten(0, frames.shape[:2]).mean(1)
+        return self.head(state), state
+
+
 class Tones(Task):
-    """Dropout, BatchNorm and random augmentation: each is a way for a resume to go astray."""
+    """Dropout, BatchNorm, random augmentation and a carried state: each is a way for a resume to go astray."""
 
     def build_model(self):
-        return nn.Sequential(nn.Linear(_WIDTH, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 3))
+        return Classifier()
 
     def transform(self, chunk, rng, training):
         trigger(self.options["kills"]).meet("read")
-        noise = rng.standard_normal(_WIDTH, dtype=np.float32) * (0.3 if training else 0.0)
+        noise = rng.standard_normal(len(chunk["speech"]), dtype=np.float32) * (0.3 if training else 0.0)
         return {**chunk, "speech": chunk["speech"] + noise}
 
     def step(self, model, batch):
-        logits = model(batch["speech"])
+        carry = batch.get("carry", {})
+        logits, carry["state"] = model(batch["speech"], carry.get("state", 0.0))
+        return self.score(model, logits, batch)
+
+    def score(self, model, logits, batch):
         trigger(self.options["kills"]).meet("step" if model.training else "validation")
         accuracy = (logits.argmax(1) == batch["label"]).float().mean()
         return nn.functional.cross_entropy(logits, batch["label"]), {"acc": accuracy}
+
+
+class Adversarial(Tones):
+    """Two turns that share a forward pass, so a kill may fall between the two updates of a step."""
+
+    def build_model(self):
+        return nn.ModuleDict({"classifier": Classifier(), "critic": nn.Linear(16, 1)})
+
+    def step(self, model, batch, optimizer):
+        kept = batch["kept"]
+        if "state" not in kept:
+            kept["logits"], kept["state"] = model.classifier(batch["speech"])
+        loss, stats = self.score(model, kept["logits"], batch)
+        fake, real = model.critic(kept["state"]), model.critic(torch.rand_like(kept["state"]))
+        if optimizer == "critic":
+            return (real - 1).square().mean() + fake.square().mean()
+        return loss + 0.1 * (fake - 1).square().mean(), stats
 
 
 class Saboteur(Hook):
@@ -125,45 +156,6 @@ class Saboteur(Hook):
     def after_train_iter(self, run):
         watcher = trigger(run.config.options["kills"])
         watcher.step, watcher.rank = run.step, run.rank
-
-
-def write_data(folder: Path) -> None:
-    rng = np.random.default_rng(0)
-    for name, records in (("train", 61), ("valid", 17)):
-        labels = np.arange(records) % 3
-        tones = [np.sin(np.arange(2 * _WIDTH + 5) * 0.4 * (label + 1)) for label in labels]
-        speech = [(tone + 0.5 * rng.standard_normal(len(tone))).astype(np.float32) for tone in tones]
-        table = pa.table({"id": [f"{name}{index}" for index in range(records)], "speech": speech, "label": labels})
-        pq.write_table(table, folder / f"{name}.parquet")
-
-
-def configure(data: Path, trial: Path, cluster: dict) -> Config:
-    """The trial's folder holds its kills, and the run in `run/`."""
-    return Config.from_dict(
-        {
-            "task": f"{__file__}:Tones",
-            "options": {"kills": str(trial)},
-            "output": str(trial / "run"),
-            "data": {
-                "train": str(data / "train.parquet"),
-                "valid": str(data / "valid.parquet"),
-                "cache": str(data / "cache"),
-                "batch_size": 18,
-                "chunk": {"length": _WIDTH},
-            },
-            "train": {
-                "epochs": EPOCHS,
-                "threads": 1,
-                "clip_norm": 1.0,
-                "optimizer": {"name": "adamw", "lr": 0.03},
-                "scheduler": {"name": "warmuplr", "warmup_steps": 15},
-            },
-            "checkpoint": {"best": ["valid.loss:min", "valid_ema.acc:max"], "nbest": [2, 3], "every_steps": 4},
-            "cluster": {"device": "cpu", "max_failures": 50, **cluster},
-            "hooks": [{"name": "ema", "decay": 0.9}, {"name": "jsonl", "interval": 3}, f"{__file__}:Saboteur"],
-            "report": False,
-        }
-    )
 
 
 def drive(config: Config) -> None:

@@ -1,7 +1,8 @@
 """A seeded campaign of SIGKILLs. Every run must end with the weights, averages, history and logs of an unbroken one.
 
 By default the runs are `workers: 0`, for volume. With `--ray` they have 3 workers on one local cluster, and workers,
-data tasks and drivers are killed. Exits with status 1 if any run differs, and then keeps the folders.
+data tasks and drivers are killed. The runs take the setups in turn. Exits with status 1 if any run differs, and then
+keeps the folders.
 """
 
 import argparse
@@ -15,21 +16,24 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from benchmarks import harness
 from benchmarks.fault_checks import check_whole, differences, outcome
-from benchmarks.fault_run import STEPS, Kill, configure, drive, write_data
+from benchmarks.fault_run import Kill, drive
+from benchmarks.fault_setups import SETUPS, configure, write_data
 from raytrain import Config
 from raytrain.cluster.connect.embedded import LOOPBACK, Embedded
 from raytrain.config.cluster import ClusterConfig
+from raytrain.store.folder import RunFolder
 
 # How often each moment comes, at least, between any step and the end of the run.
 MOMENTS = {"step": 3, "save": 14, "pruning": 8, "validation": 6, "averaging": 12, "read": 150}
@@ -56,8 +60,8 @@ ON_RAY = [
 Tally = Counter[tuple[str, str]]
 
 
-def draw(rng: random.Random, victim: str, moment: str, workers: int = 1) -> Kill:
-    step = 0 if moment in ("read", "averaging") else rng.randrange(STEPS - MOMENTS["step"])
+def draw(rng: random.Random, victim: str, moment: str, steps: int, workers: int) -> Kill:
+    step = 0 if moment in ("read", "averaging") else rng.randrange(steps - MOMENTS["step"])
     rank = rng.randrange(workers) if moment in ("step", "validation") else 0  # the main worker does the writing
     return Kill(victim, moment, step, rng.randint(1, MOMENTS[moment]), rank)
 
@@ -103,31 +107,48 @@ def survive(config: Config, kills: list[Kill], delays: list[float], rng: random.
     return +tally
 
 
+class Unbroken(NamedTuple):
+    seconds: float
+    steps: int
+    outcome: dict[str, object]
+
+
+def run_unbroken(folder: Path, cluster: dict, setup: str) -> Unbroken:
+    trial = folder / f"unbroken-{setup}-{cluster['workers']}"
+    if not (done := trial / "seconds").exists():
+        shutil.rmtree(trial, ignore_errors=True)
+        config = configure(setup, folder, trial, cluster)
+        done.write_text(str(harness.seconds(lambda: survive(config, [], [], random.Random(0)))))
+    return Unbroken(
+        float(done.read_text()), RunFolder(trial / "run").read_history()[-1]["step"], outcome(trial / "run")
+    )
+
+
 def campaign(folder: Path, cluster: dict, plans: Iterator[tuple[str, str]], arguments: argparse.Namespace) -> bool:
     rng, workers = random.Random(arguments.seed), cluster["workers"]
-    unbroken = folder / f"unbroken-{workers}"
-    began = time.monotonic()
-    if not (unbroken / "done").exists():
-        shutil.rmtree(unbroken, ignore_errors=True)
-        survive(configure(folder, unbroken, cluster), [], [], rng)
-        (unbroken / "done").touch()
-    seconds, expected = time.monotonic() - began, outcome(unbroken / "run")
+    unbroken_run, setups = cache(partial(run_unbroken, folder, cluster)), itertools.cycle(arguments.setups)
     tally, failures, runs = Tally(), 0, 0
+    by_setup: dict[str, list[int]] = {setup: [] for setup in arguments.setups}  # each good run's kills
     while (left := arguments.kills - _kills(tally)) > 0 and failures < 5 and runs < arguments.kills + 5:
-        runs += 1
-        trial = folder / f"seed{arguments.seed}-workers{workers}-run{runs}"
-        plan = list(itertools.islice(plans, min(left, arguments.kills if workers else rng.randint(1, 6))))
-        kills = [draw(rng, victim, moment, max(workers, 1)) for victim, moment in plan if moment != TIMED]
-        delays = [rng.uniform(0.001, seconds / 2) for _, moment in plan if moment == TIMED]
+        runs, setup = runs + 1, next(setups)
+        unbroken, trial = unbroken_run(setup), folder / f"seed{arguments.seed}-workers{workers}-run{runs}-{setup}"
+        # On Ray a run takes long to start, so each setup gets one, with its share of the kills.
+        wanted = -(-left // max(len(by_setup) - runs + 1, 1)) if workers else rng.randint(1, 6)
+        plan = list(itertools.islice(plans, min(left, wanted)))
+        kills = [draw(rng, *each, unbroken.steps, max(workers, 1)) for each in plan if each[1] != TIMED]
+        delays = [rng.uniform(0.001, unbroken.seconds / 2) for _, moment in plan if moment == TIMED]
         try:
-            tally += survive(configure(folder, trial, cluster), kills, delays, rng)
-            if different := differences(trial / "run", expected):
+            tally += (own := survive(configure(setup, folder, trial, cluster), kills, delays, rng))
+            if different := differences(trial / "run", unbroken.outcome):
                 raise AssertionError(f"differs from the unbroken run in {', '.join(different)}")
+            by_setup[setup].append(_kills(own))
         except Exception as error:
             failures += 1
             print(f"FAILED {trial}: {error!r}\n  {kills}", flush=True)
     rows = [[", ".join(filter(None, key)), tally[key]] for key in sorted(tally)]
-    print(harness.table(["killed, during", "times"], rows))
+    print(harness.table(["killed, during", "times"], rows), end="\n\n")
+    rows = [[setup, len(counts), sum(counts)] for setup, counts in by_setup.items()]
+    print(harness.table(["setup", "runs with the same bits", "their kills"], rows), end="\n\n")
     print(f"{_kills(tally)} kills in {runs} runs with workers: {workers}; {runs - failures} ended with the same bits")
     return failures == 0 and _kills(tally) >= arguments.kills
 
@@ -152,6 +173,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ray", action="store_true", help="3 workers on Ray; each kill costs a restart")
     parser.add_argument("--kills", type=int, help="default: 200, or 20 with --ray")
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS), help="default: all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="keep the runs here, and go on with those that it has")
     arguments = parser.parse_args()

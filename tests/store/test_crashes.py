@@ -124,7 +124,7 @@ def test_the_comparison_notices_another_seed(unbroken, tmp_path):
 
 
 def test_a_short_campaign_of_real_kills_ends_with_the_same_bits(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.faults", "--kills", "14", "--folder", tmp_path]
+    command = [sys.executable, "-m", "benchmarks.faults", "--kills", "14", "--setups", "streams", "--folder", tmp_path]
     done = subprocess.run(command, cwd=harness.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     for moment in ("step", "save", "pruning", "validation", "averaging"):
