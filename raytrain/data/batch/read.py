@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,23 +68,27 @@ def row_bytes(layout: Layout, steps: Steps) -> np.ndarray:
 def read(layout: Layout, steps: Steps, slots: list[range], blocks: list[range]) -> Iterator[list[Rows]]:
     """The given slots of each step, for one block of steps after another. Steps of equal widths share arrays."""
     shapes = list(zip(*(each.tolist() for each in steps.widths.values()), strict=True)) or [()] * len(slots)
-    groups: list[dict[tuple[int, ...], list[int]]] = [{} for _ in blocks]
-    for block, by_shape in zip(blocks, groups, strict=True):
-        for step in block:
-            if slots[step]:
-                by_shape.setdefault(shapes[step], []).append(step)
-    order = [step for by_shape in groups for alike in by_shape.values() for step in alike]
-    begins, sizes = np.array([(slots[step].start, len(slots[step])) for step in order], np.int64).reshape(-1, 2).T
-    rows = np.arange(sizes.sum()) + np.repeat(steps.chunks.edges[order] + begins - (np.cumsum(sizes) - sizes), sizes)
-    fields_of, done = _locate(layout, steps, rows), 0
-    for block, by_shape in zip(blocks, groups, strict=True):
-        found = [Rows({}, 0, 0)] * len(block)
-        for alike in by_shape.values():
-            size, start = sum(len(slots[step]) for step in alike), 0
-            fields = fields_of(slice(done, done := done + size), alike[0])
+    order: list[int] = []  # the steps, as their rows are read
+    gathers: list[list[tuple[slice, int]]] = []  # each block's parts of those rows, with a step that has their widths
+    places = [(0, 0, 0)] * len(slots)  # each step's gather in its block, from 1, and its rows there
+    done = 0
+    for block in blocks:
+        by_shape: dict[tuple[int, ...], list[int]] = {}
+        for step in filter(slots.__getitem__, block):
+            by_shape.setdefault(shapes[step], []).append(step)
+        gathers.append([])
+        for number, alike in enumerate(by_shape.values(), 1):
+            size = 0
             for step in alike:
-                found[step - block.start] = Rows(fields, start, start := start + len(slots[step]))
-        yield found
+                places[step] = number, size, (size := size + len(slots[step]))
+            gathers[-1].append((slice(done, done := done + size), alike[0]))
+            order += alike
+    begins, sizes = np.array([(slots[step].start, len(slots[step])) for step in order], np.int64).reshape(-1, 2).T
+    rows = np.arange(done) + np.repeat(steps.chunks.edges[order] + begins - (np.cumsum(sizes) - sizes), sizes)
+    fields_of = _locate(layout, steps, rows)
+    for block, parts in zip(blocks, gathers, strict=True):
+        found = [{}, *starmap(fields_of, parts)]
+        yield [Rows(found[number], start, stop) for number, start, stop in places[block.start : block.stop]]
 
 
 def read_rows(layout: Layout, steps: Steps, rows: np.ndarray | list[int]) -> Fields:

@@ -18,6 +18,7 @@ class Stored:
 
     def __init__(self, values: np.ndarray, scale: float) -> None:
         self.values, self.scale, self.form = values, scale, (values.dtype, scale)
+        self.factor = _factor(scale)
         # Memory views are quicker to slice and copy than arrays.
         self.frames, self.bytes = values.data, values.reshape(-1).view(np.uint8).data
 
@@ -60,7 +61,10 @@ def _convert_together(out: np.ndarray, sources: list[Stored], begins: list[int],
 
 def _convert_singly(out: np.ndarray, sources: list[Stored], begins: list[int], counts: list[int]) -> None:
     for row, (source, begin, count) in enumerate(zip(sources, begins, counts, strict=True)):
-        _convert(out[row, :count], source.values[begin : begin + count], source.scale)
+        target = out[row, :count]
+        target[...] = source.values[begin : begin + count]
+        if source.scale != 1.0:
+            target *= source.factor
 
 
 def copy_chunks(

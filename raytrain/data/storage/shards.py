@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from hashlib import file_digest
 from typing import Any
 
@@ -36,19 +36,19 @@ class MappedChunks:
     def __init__(self, index: Index, field: Field, records: np.ndarray, starts: np.ndarray, counts: list[int]) -> None:
         self._shards, self._counts = index.numbers("shard")[records].tolist(), counts
         self._begins = (starts + index.numbers(f"offset:{field.name}")[records]).tolist()
-        self._locations, self._checked = index.shard_locations, cache(partial(_checked, index, field))
+        self._index, self._name = index, field.name
 
     def fill(self, out: np.ndarray, part: slice) -> bool:
-        """False where it leaves that to `read_shards`, as for a faulty shard, which is then tried again or named."""
-        shards, sources = self._shards[part], {}
+        """Copy a part of the chunks; or return False, for `read_shards` to do it, or to retry and name a bad shard."""
+        index, shards, sources = self._index, self._shards[part], {}
         numbers = set(shards)
         if not out.size or (out.strides[0] <= _NARROW_BYTES and len(out) >= _MANY_ROWS * len(numbers)):
             return False
         try:
             for number in numbers:
-                status = os.stat(self._locations[number].path)
-                sources[number] = self._checked(number, status.st_ino, status.st_size, status.st_ctime_ns)
-        except (OSError, pa.ArrowException):
+                status = os.stat(index.shard_locations[number].path)
+                sources[number] = _checked(index, self._name, number, status.st_ino, status.st_size, status.st_ctime_ns)
+        except (OSError, ValueError, LookupError, pa.ArrowException):
             return False
         copy_rows(out, [sources[number] for number in shards], self._begins[part], self._counts[part])
         return True
@@ -60,7 +60,7 @@ def read_shards(index: Index, field: Field, ranges: Ranges, out: np.ndarray) -> 
         stored = shard["fields"][index.about["columns"][field.name]]
         if location.is_local:
             status = os.stat(location.path)
-            values = _checked(index, field, number, status.st_ino, status.st_size, status.st_ctime_ns).values
+            values = _checked(index, field.name, number, status.st_ino, status.st_size, status.st_ctime_ns).values
         else:
             frame = np.dtype((stored["dtype"], field.shape))
             first, stop = int(part.starts.min()), int((part.starts + part.counts).max())
@@ -112,15 +112,16 @@ def shard_table(plain: dict[str, Any], stored: dict[str, tuple[Ragged, float]]) 
     return pa.table(columns, metadata=scales), fields
 
 
-def _checked(index: Index, field: Field, number: int, inode: int, size: int, changed_ns: int) -> Stored:
+@lru_cache(maxsize=16384)
+def _checked(index: Index, field: str, number: int, inode: int, size: int, changed_ns: int) -> Stored:
     """A field of a local shard whose file has this status. Raises if that is not the shard which was indexed."""
     shard, location = index.about["shards"][number], index.shard_locations[number]
     if size != shard["bytes"] or (
         changed_ns > index.loaded_ns - CLOCK_SLACK_NS and not _is_whole(location, changed_ns)
     ):
         raise OSError(CHANGED)
-    stored = shard["fields"][index.about["columns"][field.name]]
-    frame = np.dtype((stored["dtype"], field.shape))
+    stored = shard["fields"][index.about["columns"][field]]
+    frame = np.dtype((stored["dtype"], index.fields[field].shape))
     return Stored(np.ndarray(stored["frames"], frame, _mapped(location.path, inode), stored["byte"]), stored["scale"])
 
 
