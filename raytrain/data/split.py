@@ -36,7 +36,9 @@ from raytrain.phase import TRAIN, VALID, Phase
 from raytrain.task import Task, overrides
 
 BLOCK_BYTES = 8 << 20  # for blocks that stay in this process: fewer cost less, and larger would leave the cache
-MAPPED_BLOCK_BYTES = 2 << 20  # reading mapped shards is only copying, which is quickest into what is in the cache
+# Reading mapped shards is only copying, which is quickest into a block that stays in the cache. But each block checks
+# the shards that it touches, so with many of those, fewer blocks gain more.
+MAPPED_BLOCK_BYTES, _FEW_SHARDS = 2 << 20, 32
 _BLOCK_ROWS = 1 << 14
 _TRANSFORMED_BLOCK_ROWS = 512  # a transform takes time that bytes do not show, and a block's first step waits for all
 _SAMPLED_STEPS = 1024
@@ -59,7 +61,9 @@ class Split:
         if task is not None and overrides(task, "transform"):
             self._transform = Transform(task, self.layout, training, config.train.exact)
         self._fetched = any(part.is_fetched() for part in corpora.parts)
-        self._mapped = all(part.is_mapped() for part in corpora.parts)
+        shards = sum(len(part.index.shard_locations) for part in corpora.parts)
+        small = shards <= _FEW_SHARDS and all(part.is_mapped() for part in corpora.parts)
+        self._block_bytes = MAPPED_BLOCK_BYTES if small else BLOCK_BYTES
         weighted = self.rules.weights or (self.rules.temperature and not self.rules.temperature_column)
         self.layout.refuse_unusable(self.epochs.catalog, each_corpus=bool(weighted))
         self.batching.refuse_too_large(self.epochs.catalog)
@@ -94,7 +98,7 @@ class Split:
 
     def blocks(self, span: Span, share: Share, block_bytes: int | None = None) -> Iterator[Block]:
         """One worker's batches for every step of `span`. No chunk of an earlier step is read."""
-        block_bytes = block_bytes or (MAPPED_BLOCK_BYTES if self._mapped else BLOCK_BYTES)
+        block_bytes = block_bytes or self._block_bytes
         first, (rule, ruled) = span.start, self._length_rule(span, share)
         most_rows = _TRANSFORMED_BLOCK_ROWS if self._transform else _BLOCK_ROWS
         deal = cache(lambda rows, size: (size, share.deal(rows, size, self.lanes)))
