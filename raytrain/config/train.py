@@ -218,10 +218,10 @@ class CheckpointConfig(Section):
     nbest: Annotated[list[Positive], OneOrMany, Field(min_length=1, max_length=1000)] = [10]
     """How many of the best epochs each average takes."""
     search: Annotated[
-        SearchConfig | None, BeforeValidator(_switched, json_schema_input_type=SearchConfig | bool | None)
+        SearchConfig | None, BeforeValidator(_switched, json_schema_input_type=SearchConfig | bool | None), Role.FREE
     ] = None
     """`true`, or its keys: the run ends by searching the kept epochs for the average that scores best."""
-    refresh_batchnorm: Positive | None = None
+    refresh_batchnorm: Annotated[Positive | None, Role.FREE] = None
     """Measure each average's BatchNorm statistics again, on this many training batches or else one epoch."""
     keep: Annotated[Literal["nbest", "all"], Role.FREE] = "nbest"
     """`nbest` keeps the weights of each criterion's best epochs and of the latest; `all` keeps every epoch's."""

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raytrain.config.criterion import Criterion
+from raytrain.config import Config, Criterion
 from raytrain.config.train import CheckpointConfig
-from raytrain.config.values import Overrides
+from raytrain.config.values import Overrides, parse_overrides
 from raytrain.display import Line, Show, show_nothing
 from raytrain.errors import InputError
 from raytrain.files import Location
@@ -67,9 +67,9 @@ def average(
         history = _history(folder, criteria)
         if search:
             _refuse("--search", {"--n": n, "--window": window, "--out": out, "--prefix": prefix}, _FROM_THE_FILE)
-            from raytrain.driver.search_later import search_stored
+            from raytrain.driver.search_stored import search_stored
 
-            return search_stored(folder, criteria, overrides, task, show)
+            return search_stored(folder, criteria, partial(_search_file, folder, history), overrides, task, show)
         refresh = partial(_refreshed, folder, history, overrides, task, show)
         if window is not None:
             _refuse("--window", {"--by": by, "--n": n}, "leave it out")
@@ -119,6 +119,19 @@ def _history(folder: RunFolder, by: list[Criterion]) -> History:
     return history
 
 
+def _search_file(folder: RunFolder, history: History, by: Criterion) -> str:
+    """Never the name of a model that result.json describes."""
+    by = _named(by, stored_settings(folder, history)[0])
+    return names.search_file(by, history[-1]["epoch"] if names.search_file(by) in _described(folder) else None)
+
+
+def _described(folder: RunFolder) -> dict[Any, Any]:
+    """The epochs of each file whose scores result.json gives."""
+    return {
+        each.get("path"): each.get("epochs") for each in ((folder.read_result() or {}).get("averages") or {}).values()
+    }
+
+
 def _refreshed(
     folder: RunFolder,
     history: History,
@@ -129,11 +142,15 @@ def _refreshed(
     states: Sequence[State],
 ) -> Sequence[State]:
     """Only this needs the task and the data."""
-    if not (overrides or stored_settings(folder, history)[1].refresh_batchnorm):
+    keys = parse_overrides(Config, overrides)
+    if chosen := [key for key in keys if key.startswith(("checkpoint.best", "checkpoint.nbest"))]:
+        raise InputError(f"-o {chosen[0]}: choose the epochs with --by and --n")
+    if not ("checkpoint.refresh_batchnorm" in keys or stored_settings(folder, history)[1].refresh_batchnorm):
+        _refuse("an average that runs no task", {"-o": keys, "--task": task}, "add --search, or leave it out")
         return states
-    from raytrain.driver.search_later import refresh_stored
+    from raytrain.driver.search_stored import refresh_stored
 
-    return refresh_stored(folder, choices, states, overrides, task, show)
+    return refresh_stored(folder, choices, states, keys, task, show)
 
 
 def _average_window(
@@ -238,8 +255,7 @@ def _publish(
 
     Statistics that were `measured` depend on the workers and on `-o`, so they make another model too.
     """
-    result = folder.read_result() or {}
-    recorded = {entry.get("path"): entry.get("epochs") for entry in (result.get("averages") or {}).values()}
+    result, recorded = folder.read_result() or {}, _described(folder)
     largest = {}
     written = []
     for choice, state in states.items():

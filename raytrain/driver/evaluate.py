@@ -34,7 +34,7 @@ def evaluate(
     task: type[Task] | str | None = None,
     show: Show = show_nothing,
 ) -> dict[str, float]:
-    """Score `weights` (default: the first criterion's average) on `data` (default: the run's validation set).
+    """Score `weights` (default: those that the run ended with) on `data` (default: the run's validation set).
 
     `data` is read with the options of the run's own source, such as `rename`. `overrides` change the run's config, as
     `-o` does; with `cluster.workers` among them, Ray's workers score and not this process. `task` is needed only where
@@ -51,13 +51,19 @@ def evaluate(
     if "cluster.workers" not in overrides:
         config = on_this_machine(config.override({"cluster.workers": 0}))
     with Cluster(config.cluster, str(folder.root), show) as cluster:
-        if config.cluster.workers != 0 and not config.data.cache and cluster.spans_machines():
-            config = config.override({"data.cache": str(folder.root / "cache")})
+        config = with_reachable_cache(config, cluster, folder)
         load = partial(stored_data, task=own_task, training=False, show=show)
         config, loaded = (config, load(config)) if data is None else load_fitting(config, load, show)
         warn_of_other_rates(folder, loaded, show)
         (scores,) = cluster.run(work, Job(config, own_task, (), loaded)) or []
     return scores
+
+
+def with_reachable_cache(config: Config, cluster: Cluster, folder: RunFolder) -> Config:
+    """Workers on other machines find the index only in the run folder."""
+    if config.cluster.workers != 0 and not config.data.cache and cluster.spans_machines():
+        return config.override({"data.cache": str(folder.root / "cache")})
+    return config
 
 
 def trained_on(folder: RunFolder) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from raytrain.cluster.session import Cluster
-from raytrain.config import Criterion
+from raytrain.config import Config, Criterion
 from raytrain.display import Line, Show
 from raytrain.driver.search import refresh_batchnorm, search_criteria, search_run
 from raytrain.errors import RunError
@@ -25,7 +25,7 @@ _Weights = tuple[str, tuple[int, ...]]
 
 
 def average_and_score(job: Job, checkpoint: Checkpoint, cluster: Cluster, show: Show) -> dict[str, Any]:
-    """The `weights` and `averages` of result.json."""
+    """The `weights` and `averages` of result.json, and the settings that they were made under."""
     config, folder = job.config, RunFolder(job.config.output)
     history = checkpoint.load(lazy=True)["history"]
     if not history:
@@ -55,10 +55,18 @@ def average_and_score(job: Job, checkpoint: Checkpoint, cluster: Cluster, show: 
         scores |= zip(unscored, cluster.run(work, job) or (), strict=True)
     entries = {name: _entry(name, average, scores) for name, average in averages.items()}
     if config.checkpoint.search:
-        entries |= search_run(job, cluster, history, search_criteria(config, config.criteria), trained_on, show)
+        wanted = {by: search_file(by) for by in search_criteria(config, config.criteria)}
+        entries |= search_run(job, cluster, history, wanted, trained_on, show)
     first = next(iter(averages.values())).criterion
     searched = search_file(first).removesuffix(".pth") in entries
-    return {"weights": search_file(first) if searched else average_file(first), "averages": entries}
+    weights = search_file(first) if searched else average_file(first)
+    return {"weights": weights, "averages": entries, **averaging_settings(config)}
+
+
+def averaging_settings(config: Config) -> dict[str, Any]:
+    """For result.json: the keys that a finished run may change, to have its averages made anew."""
+    keys: Any = {"search": {"evaluations", "report_on", "resamples"}, "refresh_batchnorm": True}
+    return config.checkpoint.model_dump(include=keys)
 
 
 def _last_epoch(folder: RunFolder, history: History, criteria: list[Criterion], show: Show) -> dict[str, Average]:

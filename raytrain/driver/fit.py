@@ -20,7 +20,7 @@ from raytrain.data.parallel_map import serial_map
 from raytrain.data.split import Data, load_data
 from raytrain.data.statistics import resume_statistics, save_statistics
 from raytrain.display import Display, Event, Line, Show
-from raytrain.driver.finish import average_and_score
+from raytrain.driver.finish import average_and_score, averaging_settings
 from raytrain.driver.other_data import sample_rates
 from raytrain.driver.raw_manifests import as_it_began
 from raytrain.driver.result import Result
@@ -194,6 +194,8 @@ class Trainer:
     def _is_finished(self, recorded: Mapping[str, Any], checkpoint: Checkpoint) -> bool:
         """Whether result.json has the averages of this checkpoint, and all their files are whole."""
         if recorded.get("status") != "finished" or recorded["steps"] != checkpoint.about["step"]:
+            return False
+        if any(recorded.get(key) != value for key, value in averaging_settings(self.config).items()):
             return False
         files = [recorded["weights"], *(entry["path"] for entry in recorded["averages"].values())]
         return all(is_whole(self.folder.root / name) for name in files)

@@ -13,12 +13,12 @@ from raytrain.errors import InputError, suggest
 from raytrain.loop.job import Job
 from raytrain.nbest.averages import State, average_of
 from raytrain.nbest.ranking import Choice, History, is_reported, rank
-from raytrain.search.judge import refreshed_statistics
-from raytrain.search.order import Pool
-from raytrain.search.work import Outcome, search
+from raytrain.search.candidates import Pool
+from raytrain.search.on_workers import Outcome, search
+from raytrain.search.scorer import refreshed_statistics
 from raytrain.store import atomic, names
 from raytrain.store.folder import RunFolder
-from raytrain.store.notes import with_attributes
+from raytrain.store.notes import with_values
 from raytrain.store.records import to_json
 
 
@@ -45,21 +45,21 @@ def search_criteria(config: Config, criteria: Sequence[Criterion]) -> list[Crite
 
 
 def search_run(
-    job: Job, cluster: Cluster, history: History, criteria: Sequence[Criterion], trained_on: int, show: Show
+    job: Job, cluster: Cluster, history: History, files: Mapping[Criterion, str], trained_on: int, show: Show
 ) -> dict[str, dict[str, Any]]:
-    """Write each criterion's `.search.pth` and `.search.json`. Returns their entries for result.json's `averages`."""
+    """Search by each criterion, and write its file and that file's record. Returns entries for result.json."""
     folder = RunFolder(job.config.output)
-    pools = [pool for by in criteria if (pool := _pool(folder, history, by, show))]
-    work = partial(search, pools=pools, origin=_origin(job, folder), trained_on=trained_on)
+    pools = [pool for by in files if (pool := _pool(folder, history, by, show))]
+    work = partial(search, pools=pools, fingerprint=_fingerprint(job, folder), trained_on=trained_on)
     outcomes = (cluster.run(work, job) if pools else None) or {}
     entries = {}
     for by in (pool.by for pool in pools):
         if (outcome := outcomes.get(by)) is None:
             show(Line(f"no search by {by.name}: a hook adds that score, and hooks do not run for averages", True))
             continue
-        name, record = names.search_file(by), _record(by, outcome, history)
-        folder.save_weights(name, with_statistics(average_of(folder, outcome.winner, show), outcome.statistics))
-        folder.write_bytes(names.search_file(by, "json"), to_json(record, indent=2))
+        name, record = files[by], _record(by, outcome, history)
+        folder.save_weights(name, with_values(average_of(folder, outcome.winner, show), outcome.statistics))
+        folder.write_bytes(names.search_record(name), to_json(record, indent=2))
         show(Line(f"{name}: {_describe(by, record)}"))
         entries[name.removesuffix(".pth")] = {
             "path": name,
@@ -76,18 +76,15 @@ def search_run(
 
 def refresh_batchnorm(
     job: Job, cluster: Cluster, trained_on: int, show: Show, choices: Sequence[Choice], states: Sequence[State]
-) -> list[State]:
-    """The averages `states`, with BatchNorm's statistics measured for them."""
+) -> Sequence[State]:
+    """The averages `states`, with BatchNorm's statistics measured for them; `states` itself if none were."""
     if not job.config.checkpoint.refresh_batchnorm or not any(choice.is_average for choice in choices):
-        return list(states)
+        return states
     found = cluster.run(partial(refreshed_statistics, choices=choices, trained_on=trained_on), job) or []
     if not any(found):
         show(Line("checkpoint.refresh_batchnorm: the model has no BatchNorm that learns statistics", warning=True))
-    return [with_statistics(state, statistics) for state, statistics in zip(states, found, strict=True)]
-
-
-def with_statistics(state: State, statistics: State) -> State:
-    return with_attributes({key: statistics.get(key, value) for key, value in state.items()}, state)
+        return states
+    return [with_values(state, statistics) for state, statistics in zip(states, found, strict=True)]
 
 
 def _pool(folder: RunFolder, history: History, by: Criterion, show: Show) -> Pool | None:
@@ -105,17 +102,17 @@ def _pool(folder: RunFolder, history: History, by: Criterion, show: Show) -> Poo
     return Pool(by, epochs, usable, unranked, step_means)
 
 
-def _origin(job: Job, folder: RunFolder) -> str:
+def _fingerprint(job: Job, folder: RunFolder) -> str:
     """All that a candidate's score depends on, but for the task's code. A larger budget changes no score."""
     files = {name: (folder.root / name).info() for name in sorted(folder.root.names()) if names.epoch_of(name)}
     stamps = {name: (info.size, info.mtime_ns) for name, info in files.items()}
-    keys = {key: value for key, value in settings(job.config).items() if not key.startswith("checkpoint.search")}
+    keys = settings(job.config), job.config.checkpoint.refresh_batchnorm
     return hashlib.sha256(repr((stamps, keys, job.data.fingerprints())).encode()).hexdigest()
 
 
 def _record(by: Criterion, outcome: Outcome, history: History) -> dict[str, Any]:
     """The content of a `.search.json` file."""
-    steps = {line["epoch"]: line["step"] for line in history}
+    steps = {0: 0} | {line["epoch"]: line["step"] for line in history}
 
     def entry(candidate: Choice, score: float | None) -> dict[str, Any]:
         epochs = list(candidate.epochs)
@@ -124,6 +121,7 @@ def _record(by: Criterion, outcome: Outcome, history: History) -> dict[str, Any]
 
     return {
         "criterion": str(by),
+        "after_epoch": history[-1]["epoch"],
         **entry(outcome.winner, outcome.scores[by.stat]),
         "best_epoch": {"epoch": next(iter(outcome.tried)).epochs[0], "score": outcome.best_scores[by.stat]},
         "comparison": outcome.comparison,

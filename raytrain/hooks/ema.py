@@ -40,7 +40,7 @@ class EMA(Hook):
         variant: Annotated[str, matching(r"\w+", "a word such as ema_slow")] = "ema",
     ) -> None:
         self.decay, self.every, self.warmup, self.variant = decay, every, warmup, variant
-        self._weights = RunningWeights(nn.Module(), torch.float32)
+        self._weights = RunningWeights(nn.Module(), torch.float32)  # empty, until `before_run` has the model
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._weights.averages)

@@ -35,7 +35,9 @@ class RunningWeights:
 
     def add_thawed(self) -> None:
         """Until then, a frozen parameter is its own average."""
-        for name in self._places if len(self.averages) < len(self._places) else ():
+        if len(self.averages) == len(self._places):
+            return
+        for name in self._places:
             weight = self.weight(name)
             if name not in self.averages and (weight.requires_grad or not isinstance(weight, nn.Parameter)):
                 self.averages[name] = weight.detach().to(torch.promote_types(weight.dtype, self._least), copy=True)

@@ -35,7 +35,7 @@ class StepAverage(Hook):
     @validated
     def __init__(self, every: PositiveInt = 1) -> None:
         self.every = every
-        self._means = RunningWeights(torch.nn.Module(), torch.float64)
+        self._means = RunningWeights(torch.nn.Module(), torch.float64)  # empty, until `before_run` has the model
         self._began = self._count = 0
 
     def state_dict(self) -> dict[str, Any]:

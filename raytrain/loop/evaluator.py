@@ -25,6 +25,7 @@ from raytrain.phase import VALID, Phase
 from raytrain.prediction.inputs import Inputs
 from raytrain.prediction.samples import Samples
 from raytrain.prediction.scores import SetScorer
+from raytrain.store.notes import with_values
 from raytrain.store.weights import load_weights, with_frozen
 
 
@@ -73,9 +74,12 @@ class StoredModel:
         self.reducer = for_stored_weights(config, job.task, worker.group, shard or config.train.meta_init)
         self.modes, self._run = Modes(self.reducer.model), config.output
 
-    def load(self, file: Location, state: Mapping[str, Any] | None = None) -> None:
-        """The file's weights, or the `state` that it would hold. Leaves the model in eval mode."""
+    def load(
+        self, file: Location, state: Mapping[str, Any] | None = None, changes: Mapping[str, Any] | None = None
+    ) -> None:
+        """The file's weights, or the `state` that it would hold, with any `changes`. Leaves the model in eval mode."""
         weights = load_weights(file, self._run) if state is None else with_frozen(state, file, [file.parent])
+        weights = with_values(weights, changes or {})
         self.modes.train()  # as the files were written
         try:
             ModelState(self.reducer.model).load_state_dict(weights)

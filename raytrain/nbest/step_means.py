@@ -32,15 +32,16 @@ def window_mean(
         raise NoWindow(f"{folder.root} has no means over steps; train with `hooks: [step_average]`")
     if not set(ends) <= set(kept):
         raise NoWindow(
-            f"epochs {first} to {last} need the running means after epochs {' and '.join(map(str, ends))}, and "
-            f"{folder.root} has those after {', '.join(map(str, kept))}; checkpoint.keep: all keeps every one"
+            f"--window {first}-{last} needs the running means after epoch {' and '.join(map(str, ends))}, and "
+            f"{folder.root} has those after {', '.join(map(str, kept))}. An epoch has one if it was saved with "
+            "step_average, and is kept or comes before one that is"
         )
     files = [folder.root / epoch_file(epoch, STEP_MEAN) for epoch in ends]
     *starts, end = comparable({file: read(file) for file in files}).values()
     start: Mapping[str, Any] = starts[0] if starts else {}
     before, after = notes_of(start).get("steps", {"began": 0, "count": 0}), notes_of(end)["steps"]
     if before["began"] != after["began"] or before["count"] >= after["count"]:
-        raise NoWindow(f"step_average did not run all through epochs {first} to {last}, or took none of their steps")
+        raise NoWindow(f"step_average did not run all through --window {first}-{last}, or took none of its steps")
     mean: dict[str, Any] = {}
     tied: dict[Hashable, torch.Tensor] = {}
     for done, (key, value) in enumerate(end.items()):

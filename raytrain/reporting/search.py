@@ -8,13 +8,12 @@ from typing import Any
 
 from raytrain.config import Criterion
 from raytrain.errors import InputError
-from raytrain.nbest.ranking import judged_by
 from raytrain.reporting.charts import COLOURS, FAINT, Chart, Series
 from raytrain.reporting.formatting import epoch_list, finite, verdict
 from raytrain.store.folder import RunFolder
+from raytrain.store.names import is_search_record
 
 MAX_ROWS = 200
-_ENDING = ".search.json"
 _METHODS = {
     "greedy": "greedy selection",
     "nbest": "the n best",
@@ -54,7 +53,7 @@ class Search:
     best_epoch: Candidate
     verdict: str
     tried: list[Candidate]  # best first
-    untried: int
+    after_epoch: int
     complete: bool  # else it ran out of evaluations
     comparison: Comparison | None
     chart: Chart
@@ -64,7 +63,7 @@ def read_searches(folder: RunFolder) -> tuple[list[Search], list[str]]:
     """The searches, and the names of the files that cannot be read as one."""
     searches, unreadable = [], []
     for name in folder.root.names():
-        if name.endswith(_ENDING):
+        if is_search_record(name):
             try:
                 searches.append(_search(name, json.loads(folder.read_bytes(name) or b"")))
             except (ValueError, KeyError, TypeError, AttributeError, InputError):
@@ -73,7 +72,7 @@ def read_searches(folder: RunFolder) -> tuple[list[Search], list[str]]:
 
 
 def _search(name: str, found: Mapping[str, Any]) -> Search:
-    judge, best = judged_by(Criterion.parse(found["criterion"])), found["best_epoch"]
+    judge, best = Criterion.parse(found["criterion"]), found["best_epoch"]
     sign = 1 if judge.mode == "min" else -1
     chosen, tried = _candidate(found), list(map(_candidate, found["tried"]))
     single = Candidate("best single epoch", f"epoch {best['epoch']}", finite(best["score"]))
@@ -84,8 +83,8 @@ def _search(name: str, found: Mapping[str, Any]) -> Search:
         single,
         verdict(None if chosen.score is None or single.score is None else chosen.score - single.score, judge.mode),
         sorted(tried, key=lambda each: math.inf if each.score is None else sign * each.score),
-        int(found.get("untried") or 0),
-        bool(found.get("complete", True)),
+        int(found["after_epoch"]),
+        bool(found["complete"]),
         _comparison(found["comparison"]) if found.get("comparison") else None,
         _chart(judge.name, tried, chosen, single),
     )

@@ -69,7 +69,7 @@ class RunFolder:
         self.checkpoints.clear()
         if (self.root / names.SAMPLES / "samples.json").exists():  # else the folder is a hook's own
             atomic.remove(self.root / names.SAMPLES)
-        weights = [name for name in self.root.names() if names.is_weights_file(name) or names.is_search_record(name)]
+        weights = filter(names.is_made_from_epochs, self.root.names())
         for name in (*weights, names.FROZEN, names.STATISTICS, names.REPORT, names.HISTORY, names.EVENTS, names.CONFIG):
             atomic.remove(self.root / name)
 

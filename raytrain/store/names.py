@@ -25,6 +25,8 @@ CANDIDATE = "search.partial.pth"
 
 _EPOCH = re.compile(r"([1-9][0-9]*)epoch(?:\.(\w+))?\.pth")
 _RANKED = re.compile(r"(train|valid(_\w+)?)\..+\.(best|search|ave|ave_[0-9]+best)(\.till[0-9]+epoch)?\.pth")
+_SEARCH_RECORD = re.compile(r"valid(_\w+)?\..+\.search(\.till[0-9]+epoch)?\.json")
+_WINDOW = re.compile(r"steps\.[0-9]+to[0-9]+epoch\.pth")
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|%]')
 _MAX_STEM_BYTES = 150  # of the 255 that a file's name may have; the rest is for endings and temporary names
 
@@ -58,14 +60,23 @@ def window_file(first: int, last: int) -> str:
     return f"steps.{first}to{last}epoch.pth"
 
 
-def search_file(criterion: Criterion, ending: str = "pth") -> str:
-    return f"{_stem(criterion)}.search.{ending}"
+def search_file(criterion: Criterion, till: int | None = None) -> str:
+    return f"{_stem(criterion)}.search{'' if till is None else f'.till{till}epoch'}.pth"
+
+
+def search_record(weights: str) -> str:
+    """The file that says how a search found these weights."""
+    return f"{weights.removesuffix('.pth')}.json"
 
 
 def is_search_record(name: str) -> bool:
-    """Whether a search writes this file beside its weights, or while it is under way."""
-    is_result = name.endswith(".search.json") and is_weights_file(f"{name.removesuffix('json')}pth")
-    return is_result or name in (SEARCH_JOURNAL, CANDIDATE)
+    return _SEARCH_RECORD.fullmatch(name) is not None
+
+
+def is_made_from_epochs(name: str) -> bool:
+    """Whether this is one of a run's weight files, or what a search or `average --window` leaves beside them."""
+    others = name in (SEARCH_JOURNAL, CANDIDATE) or _WINDOW.fullmatch(name) is not None
+    return others or is_weights_file(name) or is_search_record(name)
 
 
 def part_file(name: str, prefix: str) -> str:

@@ -27,3 +27,8 @@ def with_attributes(values: Mapping[Any, Any], original: Any, **notes: Any) -> O
     if kept := {name: note for name, note in (notes_of(original) | notes).items() if note is not None}:
         vars(state)[_NOTES] = kept
     return state
+
+
+def with_values(state: Mapping[str, Any], changes: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    """A copy of `state` that has the values of `changes` for the keys that both hold."""
+    return with_attributes({key: changes.get(key, value) for key, value in state.items()}, state)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raytrain.config import Config
+from raytrain.driver.finish import averaging_settings
 from raytrain.driver.resume import differences, settings
 from raytrain.errors import InputError
 
@@ -30,9 +31,10 @@ def check_unchanged(
 
 
 def _settings(values: Mapping[str, Any], about: Mapping[str, Any]) -> dict[str, Any]:
-    """A run may be made longer, but trials of different lengths cannot be compared."""
+    """A run may be made longer, but trials that differ in length or in their averaging cannot be compared."""
     config, sweep = Config.from_dict({**values, "sweep": None}), values["sweep"]
     found = {**settings(config), "train.epochs": config.train.last_epoch, "train.steps": config.train.steps}
+    found |= {f"checkpoint.{key}": value for key, value in averaging_settings(config).items()}
     found |= {"sweep.by": sweep["by"], "sweep.scheduler": about.get("scheduler"), "sweep.search": about.get("search")}
     found |= {f"sweep.scheduler.{key}": value for key, value in (sweep["scheduler"] or {}).items() if key != "name"}
     return found | {f"sweep.space.{key}": entry for key, entry in sweep["space"].items()}

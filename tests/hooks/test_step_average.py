@@ -97,7 +97,7 @@ def test_a_kept_epoch_keeps_the_means_on_both_its_sides(tmp_path):
     run = Path(fit(toy_config(tmp_path, settings)).output)
     assert sorted(file.name[0] for file in run.glob("?epoch.pth")) == ["5", "6"]
     assert sorted(file.name[0] for file in run.glob("*.step_mean.pth")) == ["4", "5", "6"]
-    with pytest.raises(InputError, match=r"after epochs 2 and 6.*has those after 4, 5, 6"):
+    with pytest.raises(InputError, match=r"after epoch 2 and 6.*has those after 4, 5, 6"):
         average(run, window="3-6")
     with pytest.raises(InputError, match="such as 1-6"):
         average(run, window="5-7")
@@ -108,6 +108,6 @@ def test_a_hook_that_came_late_gives_no_mean_of_the_steps_before(tmp_path):
     with pytest.raises(InputError, match=r"train with `hooks: .step_average"):
         average(run, window="1-1")
     fit(toy_config(tmp_path, {"hooks": ["step_average"]}), accept_changes=True)
-    with pytest.raises(InputError, match="did not run all through epochs 1 to 3"):
+    with pytest.raises(InputError, match="did not run all through --window 1-3"):
         average(run, window="1-3")
     assert weights(average(run, window="3-3")[0]).keys() == Net().state_dict().keys()

@@ -29,7 +29,8 @@ SEARCH = {
         {"method": "steps", "epochs": [4, 7], "steps": [41, 70], "score": 0.095},
         {"method": "greedy", "epochs": [6, 3, 5, 7], "steps": None, "score": 0.09},
     ],
-    "untried": 4,
+    "after_epoch": 6,
+    "complete": False,
     "comparison": COMPARISON,
 }
 
@@ -59,7 +60,13 @@ def test_a_search_is_shown_with_its_tries_best_first(folder):
         ["steps 41 to 70", "0.095"],
         ["epochs 1, 2", "NaN"],
     ]
-    for said in ("gain is beyond noise", "0.002 to 0.02, over 300 records", "no part in the choice", "4 left untried"):
+    for said in (
+        "gain is beyond noise",
+        "0.002 to 0.02, over 300 records",
+        "no part in the choice",
+        "which is the budget",
+        "after epoch 6",
+    ):
         assert said in page.text
 
 

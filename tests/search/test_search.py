@@ -68,8 +68,8 @@ def noisy_config(folder, settings=None):
     return toy_config(folder, settings)
 
 
-def record(run, name="valid.loss"):
-    return json.loads(Path(run, f"{name}.search.json").read_text())
+def record(run, name="valid.loss", till=""):
+    return json.loads(Path(run, f"{name}.search{till}.json").read_text())
 
 
 def named_sets(folder):
@@ -165,18 +165,17 @@ def test_workers_find_what_one_process_does(tmp_path, workers, strategy):
     run, names = result.output, ("valid.loss", "valid_ema.miss")
     found, state = [record(run, name) for name in names], weights(result.weights)
     assert found[0]["comparison"]["count"] == 20
-    average(run, search=True)
-    torch.testing.assert_close(weights(result.weights), state)
+    torch.testing.assert_close(weights(average(run, search=True)[0]), state)
     for name, theirs in zip(names, found, strict=True):
-        own = record(run, name)
+        own = record(run, name, ".till3epoch")
         assert [each["score"] for each in own["tried"]] == pytest.approx([each["score"] for each in theirs["tried"]])
         if own["comparison"]:
             assert own["comparison"]["interval"] == pytest.approx(theirs["comparison"]["interval"], abs=1e-5)
 
 
-def test_batchnorm_is_measured_as_torchs_swa_does(tmp_path):
+def test_batchnorm_is_measured_as_torchs_swa_does_on_batches_that_were_trained_on(tmp_path):
     seen, settings = Recorder(), SEARCH | {"options.batchnorm": True, "checkpoint.refresh_batchnorm": 5}
-    result = fit(noisy_config(tmp_path, settings | {"hooks": ["step_average"]}), seen)
+    result = fit(noisy_config(tmp_path, settings | {"hooks": ["step_average"], "train.skip_steps": "2-3"}), seen)
     run = result.output
     later = [*average(run, n=3), *average(run, window="2-4"), *average(run)]
     assert later[-1].endswith("ave_2best.till5epoch.pth")  # what result.json describes stays
@@ -189,6 +188,41 @@ def test_batchnorm_is_measured_as_torchs_swa_does(tmp_path):
             torch.testing.assert_close(state[key], model.state_dict()[key])
     assert evaluate(run, "valid.loss.ave.pth") == result.averages["valid.loss.ave_2best"].scores
     assert evaluate(run) == result.averages["valid.loss.search"].scores
+
+
+class FreezesInStep(Toy):
+    def step(self, model, batch):
+        model.blocks[1].eval()
+        return super().step(model, batch)
+
+
+class Freezes(Hook):
+    def before_train_epoch(self, run):
+        run.model.blocks[1].eval()
+
+
+@pytest.mark.parametrize("how", [{"task": FreezesInStep}, {"hooks": [f"{__file__}:Freezes"]}])
+def test_a_batchnorm_that_training_froze_keeps_its_statistics(tmp_path, how):
+    start = Net(batchnorm=True).state_dict()
+    start["blocks.1.0.running_mean"] += 3
+    torch.save(start, tmp_path / "start.pth")
+    settings = {"options.batchnorm": True, "checkpoint.refresh_batchnorm": 2, "train.init": str(tmp_path / "start.pth")}
+    assert weights(fit(toy_config(tmp_path, settings | how)).weights)["blocks.1.0.running_mean"].eq(3).all()
+
+
+def test_a_finished_run_can_be_searched_and_a_later_search_leaves_its_weights(tmp_path):
+    fit(noisy_config(tmp_path, SEARCH | {"checkpoint.search": False}))
+    run = fit(noisy_config(tmp_path, SEARCH)).output
+    assert (before := evaluate(run))["loss"] == record(run)["score"]
+    for name, arguments in {
+        "valid.loss.search.till5epoch.pth": {"overrides": {"checkpoint.search.evaluations": 1}},
+        "valid.loss.max.search.pth": {"by": "valid.loss:max"},
+    }.items():
+        assert average(run, search=True, **arguments) == [f"{run}/{name}"]
+        assert evaluate(run, name)["loss"] > before["loss"] == evaluate(run)["loss"]
+    for override, cure in (("checkpoint.nbest=3", "--by and --n"), ("seed=1", "add --search")):
+        with pytest.raises(InputError, match=cure):
+            average(run, overrides=[override])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raytrain.config import Criterion
-from raytrain.search.order import Pool, try_averages, winner
+from raytrain.search.candidates import Pool, try_averages, winner
 
 LOSS, ACC = Criterion.parse("valid.loss:min"), Criterion.parse("valid.acc:max")
 
@@ -25,7 +25,7 @@ def test_windows_follow_the_saved_epochs_and_take_in_those_that_were_not_validat
     pool = Pool(ACC, saved=[2, 4, 6], ranked=[6], unranked=[4, 2], step_means=[2, 4, 6])
     tried, _ = try_averages(pool, lambda each: None if each.is_average else 0.5, 100)
     assert sets(tried, "window") == [[4, 6], [2, 4, 6], [2, 4]]
-    assert sets(tried, "steps") == [[5, 6], [3, 4, 5, 6], [3, 4]]
+    assert sets(tried, "steps") == [[5, 6], [3, 4, 5, 6], [1, 2, 3, 4, 5, 6], [3, 4], [1, 2, 3, 4], [1, 2]]
     assert winner(tried, ACC).epochs == (6,)
 
 

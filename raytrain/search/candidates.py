@@ -72,6 +72,6 @@ def _windows(pool: Pool) -> Iterator[Choice]:
 def _step_windows(pool: Pool) -> Iterator[Choice]:
     """In the order of `_windows`."""
     for last in filter(set(pool.step_means).__contains__, [*pool.ranked, *pool.unranked]):
-        for before in reversed(pool.step_means):
+        for before in reversed([0, *pool.step_means]):
             if before < last:
                 yield Choice(pool.by, tuple(range(before + 1, last + 1)), over_steps=True, method="steps")
