@@ -23,6 +23,8 @@ SETTINGS = {
     "report": False,
     "checkpoint.keep": "all",
     "checkpoint.nbest": [3, 10],
+    "checkpoint.search": False,
+    "checkpoint.refresh_batchnorm": None,
     "hooks": ["step_average", {"name": "ema", "decay": 0.99, "warmup": True}],
 }
 Scores = dict[str, dict[str, float]]  # by way of choosing

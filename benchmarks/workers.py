@@ -19,7 +19,7 @@ from raytrain.store.folder import RunFolder
 def with_raytrain(clips: str, epochs: int, waits: list[float], *more: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         overrides = [f"output={folder}", f"data.train.path={clips}", f"data.valid.path={clips}", "report=false"]
-        overrides += [f"train.epochs={epochs}", "checkpoint.nbest=1", *more]
+        overrides += [f"train.epochs={epochs}", "checkpoint={nbest: 1}", *more]
         harness.run_python(
             "-m", "raytrain", "train", "examples/digits/digits.yaml", *(f"-o{each}" for each in overrides)
         )

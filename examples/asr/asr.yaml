@@ -16,5 +16,8 @@ predict: {}
 checkpoint:
   best: valid.wer:min
   nbest: [3]
+  keep: all
+  search: true
+hooks: [step_average]
 cluster:
   workers: 2

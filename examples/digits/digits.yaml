@@ -16,5 +16,8 @@ train:
 checkpoint:
   best: [valid.loss:min, valid.acc:max]
   nbest: [3, 5]
+  keep: all
+  search: true
+  refresh_batchnorm: 10
 cluster:
   workers: 2

@@ -1,6 +1,8 @@
 # Eight trials, the first with the settings of digits.yaml. ASHA stops those that lag after epochs 2 and 6.
 base: digits.yaml
 output: ../../exp/digits_sweep
+checkpoint:
+  search: false  # it would take longer than the trials; `raytrain average TRIAL --search` does the winner's
 cluster:
   workers: 0  # the model is small, so each trial trains in its own process, on one core
 sweep:

@@ -35,12 +35,12 @@ def test_it_learns_tones_and_its_wer_is_jiwers_on_hypotheses_made_without_labels
         "train.epochs": 8,
         "train.optimizer.lr": 1e-2,
         "train.scheduler": None,
-        "checkpoint.keep": "all",
+        "checkpoint.search.evaluations": 8,
         "cluster": {"workers": 0, "device": "cpu"},
         "report": False,
     }
     result = fit(raytrain.Config.load(EXAMPLE / "asr.yaml", overrides))
-    scores = result.averages["valid.wer.ave_3best"].scores
+    scores = result.averages["valid.wer.search"].scores
     assert scores["clean.wer"] < 0.3 < result.history[0]["valid"]["clean.wer"]
     first = raytrain.predict(result.output, data / "clean", tmp_path / "first", "1epoch.pth")
     last = raytrain.predict(result.output, data / "noisy", tmp_path / "last")

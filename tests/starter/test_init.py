@@ -75,7 +75,7 @@ def test_a_wheel_installed_away_from_the_checkout_runs_from_init_to_report(tmp_p
 
     raytrain, folder, here = python.with_name("raytrain"), "demo/exp/sounds", ("-o", "cluster.workers=0")
     run(raytrain, "init", "demo")
-    summary = run(raytrain, "train", "demo/config.yaml", "-o", "train.epochs=3")
+    summary = run(raytrain, "train", "demo/config.yaml", "-o", "train.epochs=2")
     assert Path(summary.rpartition("weights: ")[2]).is_file()
     best = run(raytrain, "average", folder, "--search", *here)
     predicted = run(

@@ -22,6 +22,10 @@ train:
 checkpoint:
   best: [valid.loss:min]      # what ranks the epochs
   nbest: [3]                  # the 3 best are averaged into valid.loss.ave.pth
+  search: true                # other averages are tried too, and the best becomes valid.loss.search.pth
+  keep: all                   # every epoch's weights, for the search; nbest keeps only the best
+
+hooks: [step_average]         # lets the search also try means over all steps of some epochs
 
 cluster:
   workers: auto               # one per GPU, else 1. 0 trains in this process, without Ray, where breakpoints work
