@@ -6,6 +6,7 @@ data:
     - {path: ../../exp/asr_data/clean.jsonl, name: clean}
     - {path: ../../exp/asr_data/noisy.jsonl, name: noisy}
   batch_length: 40s
+  varying_lengths: true  # the number of tokens does not follow from the length of the speech
   statistics: [feats]
 train:
   epochs: 12
