@@ -22,8 +22,9 @@ digits: install
 	$(BIN)/raytrain train examples/digits/digits.yaml -o "output=$(OUT)" \
 		-o "data.train.path=$(FSDD)" -o "data.valid.path=$(FSDD)"
 
+# Torch's idle threads must sleep: while they spin, the other process's tests wait for a core.
 test: install
-	$(BIN)/pytest -m 'not slow and not ray' --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m 'not slow and not ray' --numprocesses 2 --dist loadfile
 	$(BIN)/pytest -m 'not slow and ray'
 
 test-slow: install
