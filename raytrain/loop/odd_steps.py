@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from raytrain.data.split import Split
 from raytrain.display import Line
 from raytrain.loop.run import Run
-from raytrain.metrics.meter import Scores, to_floats
+from raytrain.metrics.meter import Numbers
 from raytrain.metrics.spikes import RecentLosses
 
 MAX_IDS = 64
@@ -18,9 +17,8 @@ MAX_ID_CHARACTERS = 200
 MAX_AT_ONCE = 20
 STEPS_APART = 200
 
-_Sums = dict[
-    str, list[tuple[float, float]]
-]  # of each loss, for each step: the sum of loss x weight, and of the weights
+# Of each loss, for each step: the sum of loss x weight, and of the weights.
+_Sums = dict[str, list[tuple[float, float]]]
 
 
 class OddSteps:
@@ -44,18 +42,15 @@ class OddSteps:
         cursor = self._run.cursor
         self._places.append((cursor.step + 1, cursor.epoch, cursor.position))
 
-    def read(self, steps: Sequence[tuple[Sequence[Scores], float]]) -> None:
+    def read(self, steps: Sequence[tuple[Sequence[Numbers], float | None]]) -> None:
         """Take this worker's scores and the gradient's norm of some steps, in the order in which they began."""
-        self._norms += [norm for _, norm in steps]
+        self._norms += [norm or 0.0 for _, norm in steps]
         for name, sums in self._sums.items():
-            found = [[(values[name], weight) for values, weight in scores if name in values] for scores, _ in steps]
-            losses, weights = (to_floats([pair[at] for pairs in found for pair in pairs]) for at in (0, 1))
-            numbers = zip(losses, weights, strict=True)
-            for pairs in found:
+            for scores, _ in steps:
                 total = weight_sum = 0.0
-                for loss, weight in islice(numbers, len(pairs)):
-                    if weight > 0:
-                        total += loss * weight
+                for values, weight in scores:
+                    if weight > 0 and name in values:
+                        total += values[name] * weight
                         weight_sum += weight
                 sums.append((total, weight_sum))
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from raytrain.metrics.outputs import Outputs, Scalar, scalar
 from raytrain.metrics.totals import Totals
@@ -18,6 +17,8 @@ from raytrain.parallel.process_group import ProcessGroup
 MAX_PENDING = 4096
 
 Scores = tuple[dict[str, Scalar], Scalar]  # one micro-batch's scalar stats, and their weight
+Numbers = tuple[dict[str, float], float]  # the same, once they are on the host
+_Step = tuple[str, Sequence[Scores], Scalar | None]  # its phase, its micro-batches, and its gradient's norm
 
 
 def scores_of(outputs: Outputs) -> Scores:
@@ -32,7 +33,7 @@ def scores_of(outputs: Outputs) -> Scores:
 class StepWatcher(Protocol):
     """Sees each training step's own values, when the meter reads them."""
 
-    def read(self, steps: Sequence[tuple[Sequence[Scores], float]]) -> None: ...
+    def read(self, steps: Sequence[tuple[Sequence[Numbers], float | None]]) -> None: ...
 
     def sync(self) -> None: ...
 
@@ -45,7 +46,7 @@ class Meter:
         self._totals = Totals()
         self._marks: dict[str, Totals] = {}
         self._unsent = Totals()
-        self._pending: list[tuple[str, Sequence[Scores], Scalar | None]] = []
+        self._pending: list[_Step] = []
         self._timings: list[tuple[float, float, float]] = []
         self._work: list[tuple[float, float]] = []
         self._cut: Any = None
@@ -78,16 +79,15 @@ class Meter:
 
     def cut(self) -> None:
         """Set aside the steps so far for `sync_to_cut`, and have the device send their values meanwhile."""
-        values, shape = tree_flatten(self._pending)
-        self._cut = _fetching(values), shape, self._timings, self._work
+        self._cut = _as_numbers(self._pending), self._timings, self._work
         self._pending, self._timings, self._work = [], [], []
 
     def sync_to_cut(self) -> None:
         """`sync`, without the steps since `cut`."""
         later = self._pending, self._timings, self._work
-        fetched, shape, self._timings, self._work = self._cut
+        fetched, self._timings, self._work = self._cut
         with self._as_step_time():
-            self._pending, self._cut = tree_unflatten(fetched(), shape), None
+            self._pending, self._cut = fetched(), None
         self.sync()
         self._pending, self._timings, self._work = later
 
@@ -120,22 +120,21 @@ class Meter:
 
     def _fetch(self) -> None:
         with self._as_step_time():
-            norms = to_floats([1.0 if norm is None else norm for _, _, norm in self._pending])
+            steps = _as_numbers(self._pending)()
         if self.watcher:
-            steps = zip(self._pending, norms, strict=True)
-            self.watcher.read([(scores, norm) for (phase, scores, _), norm in steps if phase == "train"])
-        columns: dict[tuple[str, str], tuple[list[Scalar], list[Scalar]]] = defaultdict(lambda: ([], []))
-        for (phase, scores, _), norm in zip(self._pending, norms, strict=True):
-            for values, weight in scores if math.isfinite(norm) else ():
+            self.watcher.read([(scores, norm) for phase, scores, norm in steps if phase == "train"])
+        columns: dict[tuple[str, str], tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+        for phase, scores, norm in steps:
+            for values, weight in scores if norm is None or math.isfinite(norm) else ():
                 for name, value in values.items():
                     column = columns[phase, name]
                     column[0].append(value)
                     column[1].append(weight)
-        for (phase, name), (numbers, weights) in columns.items():
-            self._unsent.add(f"{phase}.{name}", to_floats(numbers), to_floats(weights))
+        for (phase, name), column in columns.items():
+            self._unsent.add(f"{phase}.{name}", *column)
         if self._team.rank == 0:  # the same on every worker, and counted once
-            measured = [norm for (_, _, given), norm in zip(self._pending, norms, strict=True) if given is not None]
-            finite = [norm for norm in measured if math.isfinite(norm)]
+            measured = [norm for _, _, norm in steps if norm is not None]
+            finite = list(filter(math.isfinite, measured))
             self._unsent.add("grad_norm", finite, [1.0] * len(finite))
             self._unsent.add("skipped", [len(measured) - len(finite)], [1.0])
         for name, series in zip(("rows", "time.data", "time.step"), zip(*self._timings, strict=True), strict=False):
@@ -148,30 +147,34 @@ class Meter:
         self._pending.clear()
 
 
-def to_floats(values: list[Any]) -> list[float]:
-    return _fetching(values)()
-
-
-def _fetching(values: list[Any]) -> Callable[[], list[Any]]:
+def _as_numbers(steps: list[_Step]) -> Callable[[], list[Any]]:
     """Begins one copy to the host for each dtype: stacking different ones would round some.
 
-    The function gives `values` with numbers for their tensors. It waits for no work that a GPU was given since.
+    The function gives `steps` with numbers for their tensors. It waits for no work that a GPU was given since.
     """
+    flat: list[Any] = []
+    for _, scores, norm in steps:
+        for values, weight in scores:
+            flat += *values.values(), weight
+        flat.append(norm)
     places: dict[tuple[torch.dtype, torch.device], list[int]] = defaultdict(list)
-    for at, value in enumerate(values):
+    for at, value in enumerate(flat):
         if isinstance(value, torch.Tensor):
             places[value.dtype, value.device].append(at)
-    stacks = [torch.stack([values[at] for at in group]) for group in places.values()]
+    stacks = [torch.stack([flat[at] for at in group]) for group in places.values()]
     copies = [stack.to("cpu", non_blocking=stack.is_cuda) for stack in stacks]
     copied = [torch.cuda.current_stream(stack.device).record_event() for stack in stacks if stack.is_cuda]
 
     def fetched() -> list[Any]:
         for event in copied:
             event.synchronize()
-        numbers = list(values)
         for group, copy in zip(places.values(), copies, strict=True):
             for at, number in zip(group, copy.tolist(), strict=True):
-                numbers[at] = number
-        return numbers
+                flat[at] = number
+        numbers = iter(flat)
+        return [
+            (phase, [(dict(zip(values, numbers, strict=False)), next(numbers)) for values, _ in scores], next(numbers))
+            for phase, scores, _ in steps
+        ]
 
     return fetched
