@@ -1,4 +1,7 @@
-"""The workers find the checkpoint to go on from. They share the work of verifying it, and of fetching it."""
+"""The workers find the checkpoint to go on from. They share the work of verifying it, and of fetching it.
+
+The driver has verified one too, to repair the folder by it. But a retry starts from a later one, which it has not seen.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
