@@ -235,6 +235,19 @@ def test_permuted_is_a_permutation(key, size):
     assert sorted(permuted(np.full(size, key, np.uint64), np.arange(size), np.array(size))) == list(range(size))
 
 
+def test_permuted_never_changes_at_the_sizes_where_its_integers_widen():
+    released = {
+        127: [70, 86, 9],
+        128: [61, 88, 82],
+        32767: [31441, 1781, 5818],
+        32768: [23013, 24129, 16226],
+        2**31: [2060609408, 712702679, 577226134],
+    }
+    for size, places in released.items():
+        found = permuted(np.arange(3, dtype=np.uint64), np.array([0, size // 2, size - 1]), np.array(size))
+        assert (found.tolist(), found.dtype) == (places, np.int64)
+
+
 @given(st.lists(st.integers(0, 5) | st.integers(0, 2**62), max_size=200))
 def test_stable_order_is_a_stable_argsort(keys):
     assert stable_order(np.array(keys, np.int64)).tolist() == sorted(range(len(keys)), key=keys.__getitem__)

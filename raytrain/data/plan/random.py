@@ -14,6 +14,11 @@ _ROUNDS = 6
 
 def hashed(key: int | np.ndarray, counters: np.ndarray) -> np.ndarray:
     """64 random bits for each counter: the SplitMix64 sequence that starts at `key`, read at those places."""
+    return _mixed(key, counters, whole=True)
+
+
+def _mixed(key: int | np.ndarray, counters: np.ndarray, whole: bool) -> np.ndarray:
+    """The last shift leaves the upper 31 bits as they are, so it is needed only for the `whole` word."""
     bits = counters.astype(np.uint64, order="C")
     bits *= np.uint64(0x9E3779B97F4A7C15)
     bits += np.asarray(key, np.uint64)
@@ -24,7 +29,8 @@ def hashed(key: int | np.ndarray, counters: np.ndarray) -> np.ndarray:
         slab *= np.uint64(0xBF58476D1CE4E5B9)
         slab ^= slab >> np.uint64(27)
         slab *= np.uint64(0x94D049BB133111EB)
-        slab ^= slab >> np.uint64(31)
+        if whole:
+            slab ^= slab >> np.uint64(31)
     return bits
 
 
@@ -62,16 +68,13 @@ def permuted(keys: np.ndarray, places: np.ndarray, sizes: np.ndarray, which: Any
     That leaves a few values in place, so a last round swaps every pair. Where many places share a permutation, `keys`
     and `sizes` may hold it once, and `which` says for each row of `places` which row of theirs it has.
     """
-    own_sizes = sizes[which]
-
-    def partners_of(places: np.ndarray, bits: np.ndarray) -> np.ndarray:
-        pivots = ((bits >> np.uint64(33)).view(np.int64) * sizes) >> 31
-        partners = pivots[which] - places
-        partners += own_sizes & (partners >> 63)
-        return partners
-
-    for turn in range(_ROUNDS):
-        partners = partners_of(places, bits := hashed(turn, keys))
-        coins = hashed(bits[which], np.maximum(places, partners)).view(np.int64) >> 63
-        places = places + ((partners - places) & coins)
-    return partners_of(places, hashed(_ROUNDS, keys))
+    small = np.min_scalar_type(-int(np.max(sizes, initial=1)) - 1)  # a window's places fit a byte, and pass quicker
+    places, own_sizes, sign = places.astype(small), sizes.astype(small)[which], 8 * small.itemsize - 1
+    for turn in range(_ROUNDS + 1):
+        bits = hashed(turn, keys)
+        partners = (((bits >> np.uint64(33)).view(np.int64) * sizes) >> 31).astype(small)[which] - places
+        partners += own_sizes & (partners >> sign)
+        if turn < _ROUNDS:
+            coins = _mixed(bits[which], np.maximum(places, partners), whole=False).view(np.int64) < 0
+            places = places + (partners - places) * coins
+    return partners.astype(np.int64)
