@@ -38,7 +38,7 @@ from raytrain.task import Task, overrides
 BLOCK_BYTES = 8 << 20  # for blocks that stay in this process: fewer cost less, and larger would leave the cache
 # Reading mapped shards is only copying, which is quickest into a block that stays in the cache. But each block checks
 # the shards that it touches, so with many of those, fewer blocks gain more.
-MAPPED_BLOCK_BYTES, _FEW_SHARDS = 2 << 20, 32
+MAPPED_BLOCK_BYTES, _FEW_SHARDS = 4 << 20, 32
 _BLOCK_ROWS = 1 << 14
 _TRANSFORMED_BLOCK_ROWS = 512  # a transform takes time that bytes do not show, and a block's first step waits for all
 _SAMPLED_STEPS = 1024

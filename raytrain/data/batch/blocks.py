@@ -27,12 +27,14 @@ class Block:
 
     def batches(self) -> Iterator[Batch]:
         """The batches, as views. A read-only array, as from Ray's object store, is copied a batch at a time."""
-        last = len(self) - 1
+        last, shared, read_only = len(self) - 1, None, list[str]()
         for at, (content, (size, shares)) in enumerate(zip(self.contents, self.deals, strict=True)):
+            if content.fields is not shared:
+                shared = content.fields
+                read_only = [name for name, each in shared.items() if type(each) is np.ndarray and not each.flags["W"]]
             fields = content.cut()
-            for name, values in fields.items():
-                if isinstance(values, np.ndarray) and not values.flags.writeable:
-                    fields[name] = values.copy()
+            for name in read_only:
+                fields[name] = fields[name].copy()
             yield Batch(self.first_step + at, shares[-1].stop, shares[self.rank], fields, size, shares, last - at)
 
 

@@ -39,7 +39,8 @@ class Rows(NamedTuple):
     stop: int
 
     def cut(self) -> Fields:
-        return {name: values[self.start : self.stop] for name, values in self.fields.items()}
+        rows = slice(self.start, self.stop)
+        return {name: values[rows] for name, values in self.fields.items()}
 
 
 def measure(layout: Layout, chunks: Chunks) -> Steps:

@@ -100,18 +100,19 @@ class Corpus:
         outside = (starts < 0) | (starts + counts > self.lengths(field)[records])
         if (outside := outside & (counts > 0)).any():
             raise IndexError(f"a chunk of '{field}' does not fit {self.where(records[outside][0])}")
-        read, sizes = READERS[index.about["storage"][field]], counts.tolist()
-        mapped = MappedChunks(index, kind, records, starts, sizes) if is_mapped(index, field) else None
+        read = READERS[index.about["storage"][field]]
+        shortest, longest = (int(counts.min()), int(counts.max())) if len(counts) else (0, 0)
+        mapped = MappedChunks(index, kind, records, starts, counts) if is_mapped(index, field) else None
 
         def gather(part: slice, width: int) -> np.ndarray:
-            own = sizes[part]
-            padded = own.count(width) < len(own)
-            if padded and max(own) > width:
+            own = counts[part]
+            padded = not shortest == longest == width
+            if padded and own.max(initial=0) > width:
                 raise IndexError(f"'{field}' of {self.where(records[part][np.argmax(own)])} does not fit its batch")
             out = empty((len(own), int(width), *kind.shape), kind.dtype)
-            if not (mapped and mapped.fill(out, part)) and len(rows := np.flatnonzero(counts[part])):
+            if not (mapped and mapped.fill(out, part)) and len(rows := np.flatnonzero(own)):
                 read(index, kind, Ranges(rows, *(each[part][rows] for each in (records, starts, counts))), out)
-            for row in np.flatnonzero(counts[part] < width).tolist() if padded else ():
+            for row in np.flatnonzero(own < width).tolist() if padded else ():
                 out[row, own[row] :] = 0
             return out
 

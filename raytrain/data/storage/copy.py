@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike
 
-SLAB_BYTES = 1 << 18  # converted at a time, so that it stays in the cache
+SLAB_BYTES = 1 << 19  # converted at a time, so that it stays in the cache
 WIDE_BYTES = 1 << 14  # from this size of chunk on, a Python loop beats a second copy
 FEW_CHUNKS = 12  # below this many it does too, as a gather takes time to set up
 
@@ -18,9 +18,8 @@ class Stored:
 
     def __init__(self, values: np.ndarray, scale: float) -> None:
         self.values, self.scale, self.form = values, scale, (values.dtype, scale)
-        self.factor = _factor(scale)
-        # Memory views are quicker to slice and copy than arrays.
-        self.frames, self.bytes = values.data, values.reshape(-1).view(np.uint8).data
+        self.bytes = values.reshape(-1).view(np.uint8).data  # quicker to slice and copy than an array
+        self.buffer = pa.py_buffer(self.bytes)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike | None) -> np.ndarray:
@@ -35,36 +34,13 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike | None) -> np.ndarray:
 
 def copy_rows(out: np.ndarray, sources: list[Stored], begins: list[int], counts: list[int]) -> None:
     """Fill `out[i, :counts[i]]` from frame `begins[i]` of `sources[i]`. The rest of a row is undefined."""
-    forms = {source.form for source in set(sources)}
-    if forms == {(out.dtype, 1.0)}:
+    if {source.form for source in set(sources)} == {(out.dtype, 1.0)}:
         target, (row, frame, *_) = out.data.cast("B"), out.strides
         for at, source, begin, count in zip(range(0, len(target), row), sources, begins, counts, strict=True):
             target[at : at + count * frame] = source.bytes[begin * frame : (begin + count) * frame]
-    elif len(forms) > 1 or out.strides[0] >= WIDE_BYTES:
-        _convert_singly(out, sources, begins, counts)
     else:
-        for first in range(0, len(out), step := SLAB_BYTES // out.strides[0]):
-            rows = slice(first, first + step)
-            _convert_together(out[rows], sources[rows], begins[rows], counts[rows])
-
-
-def _convert_together(out: np.ndarray, sources: list[Stored], begins: list[int], counts: list[int]) -> None:
-    """NumPy takes longer to begin on a short row than to convert it, so the rows are joined first."""
-    (dtype, scale), width = sources[0].form, out.shape[1]
-    pieces = [source.frames[begin : begin + width] for source, begin in zip(sources, begins, strict=True)]
-    slab = np.frombuffer(b"".join(pieces), dtype)
-    if slab.size == out.size:
-        _convert(out, slab.reshape(out.shape), scale)
-    else:  # a short row lies at the very end of its source
-        _convert_singly(out, sources, begins, counts)
-
-
-def _convert_singly(out: np.ndarray, sources: list[Stored], begins: list[int], counts: list[int]) -> None:
-    for row, (source, begin, count) in enumerate(zip(sources, begins, counts, strict=True)):
-        target = out[row, :count]
-        target[...] = source.values[begin : begin + count]
-        if source.scale != 1.0:
-            target *= source.factor
+        for at, (source, begin, count) in enumerate(zip(sources, begins, counts, strict=True)):
+            convert(out[at, :count], source.values[begin : begin + count], source.scale)
 
 
 def copy_chunks(
@@ -90,7 +66,7 @@ def _copy_singly(
     out: np.ndarray, rows: np.ndarray, values: np.ndarray, begins: np.ndarray, counts: np.ndarray, scale: float
 ) -> None:
     for row, begin, count in zip(rows.tolist(), begins.tolist(), counts.tolist(), strict=True):
-        _convert(out[row, :count], values[begin : begin + count], scale)
+        convert(out[row, :count], values[begin : begin + count], scale)
 
 
 def _copy_in_slabs(out: np.ndarray, rows: np.ndarray, windows: np.ndarray, begins: np.ndarray, scale: float) -> None:
@@ -98,7 +74,7 @@ def _copy_in_slabs(out: np.ndarray, rows: np.ndarray, windows: np.ndarray, begin
     for first in range(0, len(rows), step := SLAB_BYTES // out.strides[0]):
         slab = windows[begins[first : first + step]]
         if consecutive:
-            _convert(out[rows[first] : rows[first] + len(slab)], slab, scale)
+            convert(out[rows[first] : rows[first] + len(slab)], slab, scale)
             continue
         slab = slab.astype(out.dtype, copy=False)
         if scale != 1.0:
@@ -106,7 +82,7 @@ def _copy_in_slabs(out: np.ndarray, rows: np.ndarray, windows: np.ndarray, begin
         out[rows[first : first + step]] = slab
 
 
-def _convert(target: np.ndarray, values: np.ndarray, scale: float) -> None:
+def convert(target: np.ndarray, values: np.ndarray, scale: float) -> None:
     target[...] = values
     if scale != 1.0:
         target *= _factor(scale)  # while it is in the cache; a multiply that also converts is slower

@@ -3,27 +3,27 @@
 import math
 import os
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from hashlib import file_digest
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from raytrain.data.fields import Field
 from raytrain.data.parallel_map import overlapped
 from raytrain.data.storage import fetches
-from raytrain.data.storage.copy import Stored, copy_chunks, copy_rows
+from raytrain.data.storage.copy import FEW_CHUNKS, WIDE_BYTES, Stored, copy_chunks, copy_rows
 from raytrain.data.storage.index_file import Index, name_by_content, serialise, write_named_by_content
 from raytrain.data.storage.ragged import Ragged
 from raytrain.data.storage.raw import PCM_SCALE, File
 from raytrain.data.storage.reader import Ranges, retrying
 from raytrain.data.storage.remote import CHANGED, RemoteFile, Version
+from raytrain.data.storage.short_rows import ShortRows
 from raytrain.files import Location
 
 CLOCK_SLACK_NS = 10**9  # a file's time may lag the clock, or count whole seconds
-# Rows as narrow as this, and as many from each shard, are quicker to copy shard by shard than one by one.
-_NARROW_BYTES, _MANY_ROWS = 1 << 10, 128
 
 
 def is_mapped(index: Index, field: str) -> bool:
@@ -33,25 +33,40 @@ def is_mapped(index: Index, field: str) -> bool:
 class MappedChunks:
     """Chunks of local shards, copied in the order of their rows, so that each shard costs little but its check."""
 
-    def __init__(self, index: Index, field: Field, records: np.ndarray, starts: np.ndarray, counts: list[int]) -> None:
-        self._shards, self._counts = index.numbers("shard")[records].tolist(), counts
-        self._begins = (starts + index.numbers(f"offset:{field.name}")[records]).tolist()
-        self._index, self._name = index, field.name
+    def __init__(self, index: Index, field: Field, records: np.ndarray, starts: np.ndarray, counts: ArrayLike) -> None:
+        self._shards, self._counts = index.numbers("shard")[records], np.asarray(counts)
+        self._begins = starts + index.numbers(f"offset:{field.name}")[records]
+        self._checked = partial(_local, index, field.name)
 
     def fill(self, out: np.ndarray, part: slice) -> bool:
         """Copy a part of the chunks; or return False, for `read_shards` to do it, or to retry and name a bad shard."""
-        index, shards, sources = self._index, self._shards[part], {}
-        numbers = set(shards)
-        if not out.size or (out.strides[0] <= _NARROW_BYTES and len(out) >= _MANY_ROWS * len(numbers)):
+        if not out.size:
             return False
+        short = len(out) >= FEW_CHUNKS and out.strides[0] < WIDE_BYTES
         try:
-            for number in numbers:
-                status = os.stat(index.shard_locations[number].path)
-                sources[number] = _checked(index, self._name, number, status.st_ino, status.st_size, status.st_ctime_ns)
+            if not (short and self._fill_short(out, part)):
+                self._fill_singly(out, part)
         except (OSError, ValueError, LookupError, pa.ArrowException):
             return False
-        copy_rows(out, [sources[number] for number in shards], self._begins[part], self._counts[part])
         return True
+
+    def _fill_singly(self, out: np.ndarray, part: slice) -> None:
+        shards, begins, counts = (each[part].tolist() for each in (self._shards, self._begins, self._counts))
+        sources = {number: self._checked(number) for number in set(shards)}
+        copy_rows(out, [sources[number] for number in shards], begins, counts)
+
+    def _fill_short(self, out: np.ndarray, part: slice) -> bool:
+        sources, rows = self._short_rows
+        touched = np.bincount(self._shards[part]).nonzero()[0].tolist()
+        return all(self._checked(number) is sources[number] for number in touched) and rows.copy(out, part)
+
+    @cached_property
+    def _short_rows(self) -> tuple[dict[int, Stored], ShortRows]:
+        """For all parts at once, and the shards as they were then."""
+        used = np.bincount(self._shards) > 0
+        sources = {number: self._checked(number) for number in used.nonzero()[0].tolist()}
+        which = (np.cumsum(used) - 1)[self._shards]
+        return sources, ShortRows(list(sources.values()), which, self._begins, self._counts)
 
 
 def read_shards(index: Index, field: Field, ranges: Ranges, out: np.ndarray) -> None:
@@ -59,8 +74,7 @@ def read_shards(index: Index, field: Field, ranges: Ranges, out: np.ndarray) -> 
         shard, first = index.about["shards"][number], 0
         stored = shard["fields"][index.about["columns"][field.name]]
         if location.is_local:
-            status = os.stat(location.path)
-            values = _checked(index, field.name, number, status.st_ino, status.st_size, status.st_ctime_ns).values
+            values = _local(index, field.name, number).values
         else:
             frame = np.dtype((stored["dtype"], field.shape))
             first, stop = int(part.starts.min()), int((part.starts + part.counts).max())
@@ -110,6 +124,11 @@ def shard_table(plain: dict[str, Any], stored: dict[str, tuple[Ragged, float]]) 
         for name, (ragged, scale) in stored.items()
     }
     return pa.table(columns, metadata=scales), fields
+
+
+def _local(index: Index, field: str, number: int) -> Stored:
+    status = os.stat(index.shard_locations[number].path)
+    return _checked(index, field, number, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=16384)

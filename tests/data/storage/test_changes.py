@@ -54,17 +54,34 @@ def test_a_copy_with_other_times_is_read(tmp_path, name, frames):
     assert column(corpus, *corpus.fields) == [samples.tolist()]
 
 
-@pytest.mark.parametrize("change", ["zeros", "shorter", "gone"])
-def test_a_shard_is_checked_for_each_block_and_not_only_when_its_chunks_are_located(tmp_path, change):
-    samples = write_audio(tmp_path / "a.wav", signal(4000))
-    gather = pack(tmp_path / "a.wav", tmp_path / "packed").locate("speech", [0, 0], [0, 2000], [2000, 2000])
-    kept = gather(slice(0, 1), 2000)
-    (shard,) = (tmp_path / "packed").glob("shard-*")
+def halfway(folder, rows):
+    """Some samples, their first block of `rows`, a function that reads their second, and their shard."""
+    samples, width = write_audio(folder / "a.wav", signal(4000)), 2000 // rows
+    starts = np.arange(0, 4000, width)
+    gather = pack(folder / "a.wav", folder / "packed").locate("speech", 0 * starts, starts, 0 * starts + width)
+    first = gather(slice(0, rows), width)
+    (shard,) = (folder / "packed").glob("shard-*")
     time.sleep(0.02)  # the clock of a file's times ticks coarsely
+    return samples, first, lambda: gather(slice(rows, None), width), shard
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("change", ["zeros", "shorter", "gone"])
+def test_a_shard_is_checked_for_each_block_and_not_only_when_its_chunks_are_located(tmp_path, change, rows):
+    samples, first, read_second, shard = halfway(tmp_path, rows)
     shard.unlink() if change == "gone" else shard.write_bytes(bytes(shard.stat().st_size - (change == "shorter")))
     with pytest.raises(RunError, match=rf"cannot read \S+{shard.name}"):
-        gather(slice(1, 2), 2000)
-    assert kept[0].tolist() == samples[:2000].tolist()
+        read_second()
+    assert first.ravel().tolist() == samples[:2000].tolist()
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_shard_that_is_mended_between_two_blocks_is_read_from_its_new_file(tmp_path, rows):
+    samples, _, read_second, shard = halfway(tmp_path, rows)
+    copy = shutil.copy(shard, tmp_path / "copy")
+    shard.write_bytes(bytes(shard.stat().st_size))
+    os.replace(copy, shard)
+    assert read_second().ravel().tolist() == samples[2000:].tolist()
 
 
 def test_a_shard_of_packed_data_that_is_overwritten_is_an_error(tmp_path):
