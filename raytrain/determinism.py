@@ -15,9 +15,9 @@ from raytrain.errors import InputError
 def reseed(seed: int, device: torch.device) -> None:
     """Seeds the generators themselves: `torch.manual_seed` takes fifteen times as long."""
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
+    if (kind := device.type) == "cuda":
         torch.cuda.default_generators[device.index or 0].manual_seed(seed)
-    elif device.type != "cpu":
+    elif kind != "cpu":
         torch.get_device_module(device).manual_seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)

@@ -19,7 +19,7 @@ from raytrain.metrics.meter import Scores, scores_of
 from raytrain.metrics.outputs import Outputs, Scalar, read_outputs
 from raytrain.metrics.set_names import refuse_set_prefixes
 from raytrain.optim.kept import Kept
-from raytrain.optim.turns import Turn, in_order, step_in_turn
+from raytrain.optim.turns import ONLY_TURN, Turn, in_order, step_in_turn
 from raytrain.parallel.carry import Carry
 from raytrain.parallel.micro_batches import MicroBatch
 from raytrain.parallel.reducer import Backward, Reducer
@@ -27,7 +27,6 @@ from raytrain.seeds import derive_seed
 from raytrain.task import Task
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_ONLY = Turn()
 
 
 class TaskStep:
@@ -48,7 +47,7 @@ class TaskStep:
         self._scores: list[Scores] = []
         self.outputs: list[Outputs] = []  # of the last turn's micro-batches; in training, of the last alone
 
-    def train(self, batch: Batch, step: int, backward: Callable[..., None], turn: Turn = _ONLY) -> list[Scores]:
+    def train(self, batch: Batch, step: int, backward: Callable[..., None], turn: Turn = ONLY_TURN) -> list[Scores]:
         """Leaves the batch's gradient in the reducer's parameters. `step` counts from the run's start."""
         if turn.name:
             backward = partial(self._backward_in_turn, backward)

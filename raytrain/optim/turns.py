@@ -23,6 +23,9 @@ class Turn(NamedTuple):
     last: bool = True
 
 
+ONLY_TURN = Turn()
+
+
 def in_order(names: list[str]) -> list[Turn]:
     return [Turn(name, at == 0, at == len(names) - 1) for at, name in enumerate(names)]
 

@@ -19,7 +19,7 @@ from raytrain.optim.scaler import LossScaler
 from raytrain.optim.schedule import RunLength
 from raytrain.optim.scheduled import ScheduledOptimizer
 from raytrain.optim.task_step import TaskStep
-from raytrain.optim.turns import Turn, in_order
+from raytrain.optim.turns import ONLY_TURN, Turn, in_order
 from raytrain.parallel.reducer import local_gradients, multiply
 from raytrain.seeds import derive_seed
 from raytrain.task import Task
@@ -106,7 +106,7 @@ class Update:
         for parameter in self._trained:
             parameter.grad = None
         if "" in self._losses:
-            return self._take(Turn(), batch, step)
+            return self._take(ONLY_TURN, batch, step)
         due = [each.name for each in self._optimizers if each.is_due(step)]
         taken = {turn.name: self._take(turn, batch, step) for turn in in_order(due)}
         self.turn_norms = [({name: norm}, _is_finite(norm)) for name, (_, norm) in taken.items()]
