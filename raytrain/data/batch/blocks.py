@@ -31,11 +31,15 @@ class Block:
         for at, (content, (size, shares)) in enumerate(zip(self.contents, self.deals, strict=True)):
             if content.fields is not shared:
                 shared = content.fields
-                read_only = [name for name, each in shared.items() if type(each) is np.ndarray and not each.flags["W"]]
+                read_only = [name for name, values in shared.items() if _is_read_only(values)]
             fields = content.cut()
             for name in read_only:
                 fields[name] = fields[name].copy()
             yield Batch(self.first_step + at, shares[-1].stop, shares[self.rank], fields, size, shares, last - at)
+
+
+def _is_read_only(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and not values.flags.writeable
 
 
 def pooled(batches: list[Fields]) -> list[Rows]:
