@@ -14,11 +14,6 @@ _ROUNDS = 6
 
 def hashed(key: int | np.ndarray, counters: np.ndarray) -> np.ndarray:
     """64 random bits for each counter: the SplitMix64 sequence that starts at `key`, read at those places."""
-    return _mixed(key, counters, whole=True)
-
-
-def _mixed(key: int | np.ndarray, counters: np.ndarray, whole: bool) -> np.ndarray:
-    """The last shift leaves the upper 31 bits as they are, so it is needed only for the `whole` word."""
     bits = counters.astype(np.uint64, order="C")
     bits *= np.uint64(0x9E3779B97F4A7C15)
     bits += np.asarray(key, np.uint64)
@@ -29,8 +24,7 @@ def _mixed(key: int | np.ndarray, counters: np.ndarray, whole: bool) -> np.ndarr
         slab *= np.uint64(0xBF58476D1CE4E5B9)
         slab ^= slab >> np.uint64(27)
         slab *= np.uint64(0x94D049BB133111EB)
-        if whole:
-            slab ^= slab >> np.uint64(31)
+        slab ^= slab >> np.uint64(31)
     return bits
 
 
@@ -75,6 +69,6 @@ def permuted(keys: np.ndarray, places: np.ndarray, sizes: np.ndarray, which: Any
         partners = (((bits >> np.uint64(33)).view(np.int64) * sizes) >> 31).astype(small)[which] - places
         partners += own_sizes & (partners >> sign)
         if turn < _ROUNDS:
-            coins = _mixed(bits[which], np.maximum(places, partners), whole=False).view(np.int64) < 0
+            coins = hashed(bits[which], np.maximum(places, partners)).view(np.int64) < 0
             places = places + (partners - places) * coins
     return partners.astype(np.int64)
