@@ -24,6 +24,8 @@ from raytrain.data.storage.short_rows import ShortRows
 from raytrain.files import Location
 
 CLOCK_SLACK_NS = 10**9  # a file's time may lag the clock, or count whole seconds
+# Rows as narrow as this, and as many from each shard, are quicker to copy shard by shard than one by one.
+_NARROW_BYTES, _MANY_ROWS = 1 << 10, 128
 
 
 def is_mapped(index: Index, field: str) -> bool:
@@ -44,16 +46,17 @@ class MappedChunks:
             return False
         short = len(out) >= FEW_CHUNKS and out.strides[0] < WIDE_BYTES
         try:
-            if not (short and self._fill_short(out, part)):
-                self._fill_singly(out, part)
+            return (short and self._fill_short(out, part)) or self._fill_singly(out, part)
         except (OSError, ValueError, LookupError, pa.ArrowException):
             return False
-        return True
 
-    def _fill_singly(self, out: np.ndarray, part: slice) -> None:
-        shards, begins, counts = (each[part].tolist() for each in (self._shards, self._begins, self._counts))
-        sources = {number: self._checked(number) for number in set(shards)}
-        copy_rows(out, [sources[number] for number in shards], begins, counts)
+    def _fill_singly(self, out: np.ndarray, part: slice) -> bool:
+        numbers = set(shards := self._shards[part].tolist())
+        if out.strides[0] <= _NARROW_BYTES and len(out) >= _MANY_ROWS * len(numbers):
+            return False
+        sources = {number: self._checked(number) for number in numbers}
+        copy_rows(out, [sources[number] for number in shards], self._begins[part].tolist(), self._counts[part].tolist())
+        return True
 
     def _fill_short(self, out: np.ndarray, part: slice) -> bool:
         sources, rows = self._short_rows
